@@ -1,0 +1,146 @@
+//! Barriers, copies and all other code that depends on the processor.
+
+use std::ptr;
+use std::sync::OnceLock;
+
+/// Bytes in a cache line.
+pub const LINE: usize = 64;
+
+/// Bytes in a page.
+pub fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Copies `length` bytes, with no call for the few that fit in a cache line.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], except that an empty copy may have null pointers.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    /// Covers `N` to `2 * N` bytes with two moves that may overlap each other.
+    #[inline(always)]
+    unsafe fn both_ends<const N: usize>(from: *const u8, to: *mut u8, length: usize) {
+        // SAFETY: the caller's ranges hold `length >= N` bytes.
+        unsafe {
+            ptr::copy_nonoverlapping(from, to, N);
+            ptr::copy_nonoverlapping(from.add(length - N), to.add(length - N), N);
+        }
+    }
+    // SAFETY: each arm stays within `length` bytes.
+    unsafe {
+        match length {
+            8..=16 => both_ends::<8>(from, to, length),
+            65.. => ptr::copy_nonoverlapping(from, to, length),
+            33.. => both_ends::<32>(from, to, length),
+            17.. => both_ends::<16>(from, to, length),
+            4.. => both_ends::<4>(from, to, length),
+            2.. => both_ends::<2>(from, to, length),
+            1 => *to = *from,
+            0 => {}
+        }
+    }
+}
+
+/// Copies past the caches, so that a reader on another core need not take the lines from ours.
+/// The bytes are ordered before any later release store.
+///
+/// # Safety
+/// As for [`copy`], and `to` is aligned to a cache line.
+#[inline]
+pub unsafe fn copy_streaming(from: *const u8, to: *mut u8, length: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE2 is part of x86-64; the stores are aligned and within `length`.
+    unsafe {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        let whole = length & !(LINE - 1);
+        for line in (0..whole).step_by(LINE) {
+            for at in [line, line + 16, line + 32, line + 48] {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            }
+        }
+        copy(from.add(whole), to.add(whole), length - whole);
+        // Streaming stores are weakly ordered: without this, a later flag could overtake them.
+        _mm_sfence();
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller's promise.
+    unsafe {
+        copy(from, to, length);
+    }
+}
+
+/// Starts fetching the line at `address` for reading. Any address will do.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address.addr(), options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Starts taking the line at `address` from other cores, for writing. Any address will do.
+#[inline(always)]
+pub fn prefetch_for_write<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address.addr(), options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// A counter that rises at a steady, unstated rate, for comparing short spans of time.
+#[inline]
+pub fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: reading the time-stamp counter has no side effect.
+    unsafe {
+        std::arch::x86_64::_rdtsc()
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: Linux lets programs read the virtual counter.
+    unsafe {
+        let ticks: u64;
+        std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nomem, nostack));
+        ticks
+    }
+}
+
+const MEMBARRIER_GLOBAL_EXPEDITED: libc::c_int = 1 << 1;
+const MEMBARRIER_REGISTER_GLOBAL_EXPEDITED: libc::c_int = 1 << 2;
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: `membarrier` takes no pointers.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Lets [`heavy_barrier`] in other processes reach this one, and says whether it does.
+pub fn accept_heavy_barriers() -> bool {
+    static ACCEPTED: OnceLock<bool> = OnceLock::new();
+    *ACCEPTED.get_or_init(|| membarrier(MEMBARRIER_REGISTER_GLOBAL_EXPEDITED))
+}
+
+/// Runs a full fence on every thread of every process that accepts it, or returns `false`.
+///
+/// A sleeper calls it between raising its flag and looking for work. Then a sender needs only
+/// [`light_barrier`] between publishing and loading that flag, and one of the two sees the other.
+pub fn heavy_barrier() -> bool {
+    membarrier(MEMBARRIER_GLOBAL_EXPEDITED)
+}
+
+/// The sender's half of [`heavy_barrier`]: it only stops the compiler from reordering.
+#[inline(always)]
+pub fn light_barrier() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}

@@ -1,0 +1,24 @@
+//! The hardware-abstraction layer.
+//!
+//! It is cut below matching: a backend implements [`Endpoint`] and only moves ordered frames,
+//! while the one engine above it implements [`MatchedQueue`].
+
+mod buffer;
+pub mod cpu;
+mod descriptor;
+mod endpoint;
+mod error;
+mod frame;
+pub mod lock;
+mod matched;
+mod peer;
+mod tag;
+
+pub use buffer::{Buffer, MemoryKind, Packer, Span};
+pub use descriptor::Descriptor;
+pub use endpoint::{Card, Contact, Endpoint, Flow, Reach, Rest, Sink};
+pub use error::{Error, ErrorKind, Result};
+pub use frame::{Header, Payload};
+pub use matched::{Claim, Completion, Envelope, MatchedQueue, Outcome, RequestId, SendMode};
+pub use peer::Peer;
+pub use tag::{Selector, Tag};
