@@ -1,0 +1,24 @@
+//! Every Halyard setting, as one typed table, and the logger.
+//!
+//! Settings come in layers, each over the one before: defaults, the site file, the environment,
+//! and the program.
+//!
+//! ```
+//! let mut settings = halyard_config::Settings::load()?;
+//! settings.set("SHM_EAGER_LIMIT", "64KiB")?;
+//! assert_eq!(settings.shm_eager_limit, 65536);
+//! # Ok::<(), halyard_config::Error>(())
+//! ```
+
+mod backends;
+mod error;
+mod kind;
+mod layers;
+pub mod log;
+mod row;
+mod table;
+
+pub use backends::Backends;
+pub use error::Error;
+pub use row::{Entry, Origin};
+pub use table::{LockPolicy, Settings};

@@ -1,0 +1,76 @@
+//! The table of settings.
+//!
+//! A row is its help, `field: Type = "default", Kind;`. The setting's name is `HALYARD_` and the
+//! field in capitals. The default is written as a user would write it, and the kind (see
+//! [`crate::kind`]) reads values and holds their range.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::backends::{BackendList, Backends};
+use crate::kind::{Choice, Count, Flag, K, M, Path, PowerOfTwo, Size, Time};
+use crate::log::Level;
+use crate::row::settings;
+
+settings! {
+    /// The backends allowed, in order of preference. `^tcp` allows all but `tcp`.
+    backends: Backends = "all", BackendList;
+    /// The least severe messages to print on standard error.
+    log: Level = "warn", Choice(Level::NAMES);
+    /// A directory where each process writes its counters, as one JSON file, when it closes.
+    stats: Option<PathBuf> = "", Path;
+    /// The site file, with one `NAME = value` on each line. The environment overrides it.
+    config_file: Option<PathBuf> = "/etc/halyard.conf", Path;
+    /// The lock around an endpoint that threads may share. `auto` follows the thread level that the
+    /// program asked for, and `debug` checks the lock's owner.
+    lock: LockPolicy = "auto", Choice(LockPolicy::NAMES);
+    /// A directory for the sockets by which local peers meet, for containers that share it but not
+    /// a network namespace. Unset, the sockets are abstract.
+    socket_dir: Option<PathBuf> = "", Path;
+    /// How long a peer may take to answer a first contact.
+    connect_timeout: Duration = "60s", Time;
+    /// How long closing an endpoint waits for accepted sends to leave.
+    close_timeout: Duration = "30s", Time;
+    /// How long a wait polls before it sleeps.
+    spin_time: Duration = "2ms", Time;
+    /// Memory for messages that arrive before their receive. Past it, payloads stay with the sender.
+    unexpected_bytes: usize = "64M", Size(0..=usize::MAX);
+    /// Messages that may arrive before their receive. Past it, senders are held.
+    unexpected_headers: usize = "262144", Count(1..=usize::MAX);
+
+    /// The longest message that `shm` sends without waiting for its receive.
+    shm_eager_limit: usize = "32K", Size(0..=8 * M);
+    /// How many of its busiest senders an endpoint gives a ring of their own.
+    shm_rings: usize = "6", Count(0..=64);
+    /// Messages that one `shm` ring holds.
+    shm_ring_slots: usize = "256", PowerOfTwo(Count(2..=65536));
+    /// Payload bytes that one `shm` ring holds.
+    shm_ring_bytes: usize = "256K", PowerOfTwo(Size(K..=64 * M));
+    /// Whether large messages may use cross-memory attach, which copies straight between processes.
+    shm_cma: bool = "yes", Flag;
+}
+
+/// The lock around an endpoint that threads may share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockPolicy {
+    /// The cheapest that is safe at the program's thread level.
+    Auto,
+    /// No lock: the program uses the endpoint from one thread at a time.
+    None,
+    /// Waiters spin, then yield.
+    Spin,
+    /// Waiters sleep.
+    Mutex,
+    /// Waiters sleep, and misuse panics.
+    Debug,
+}
+
+impl LockPolicy {
+    const NAMES: &[(&str, Self)] = &[
+        ("auto", Self::Auto),
+        ("none", Self::None),
+        ("spin", Self::Spin),
+        ("mutex", Self::Mutex),
+        ("debug", Self::Debug),
+    ];
+}
