@@ -1,0 +1,82 @@
+//! Side channels: authenticated streams whose far end the peer's service thread serves.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Instant;
+
+use halyard_hal::{Descriptor, Error, ErrorKind, Peer, Result};
+
+use super::dial::Goal;
+use super::line::Line;
+use super::{Order, Shared};
+
+/// One end of a side channel.
+pub(crate) struct Channel {
+    /// A nonblocking stream socket.
+    pub socket: Arc<Descriptor>,
+    /// Whether it is a Unix socket, and so passes descriptors.
+    pub local: bool,
+    /// The process at the other end, if it is on this machine and visible from here.
+    pub process: Option<u32>,
+}
+
+impl From<&Line> for Channel {
+    fn from(line: &Line) -> Self {
+        Self { socket: line.socket.clone(), local: line.local, process: line.process }
+    }
+}
+
+/// What the accepted end of a channel waits for next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    /// Bytes to read. A new channel starts so.
+    Read,
+    /// Room to write.
+    Write,
+    /// Nothing: drop it.
+    Close,
+}
+
+/// The accepted end of a channel, which the service thread drives and drops when it stops.
+///
+/// Calls must not block. They repeat while the socket stays ready, so each may do a bounded piece
+/// of work. A socket that has hung up or failed is ready, and its reads and writes say so.
+pub(crate) trait Served: Send {
+    fn readable(&mut self) -> Next;
+    fn writable(&mut self) -> Next;
+}
+
+/// Makes the server for each channel that a peer opens.
+pub(crate) type Factory = Box<dyn FnMut(Channel) -> Box<dyn Served> + Send>;
+
+/// Reaches peers without the engine. It may outlive the service, whose peers are then unknown.
+#[derive(Clone)]
+pub(crate) struct Handle(pub(super) Arc<Shared>);
+
+impl Handle {
+    /// Opens a channel to `peer`, which may be this endpoint. A [`Served`] must not call it.
+    ///
+    /// It gives up at `deadline`, or after the connect timeout if that comes first.
+    pub fn open_channel(&self, peer: Peer, deadline: Option<Instant>) -> Result<Channel> {
+        let unknown = || Error::new(ErrorKind::Invalid, format_args!("{peer} is not known here"));
+        let address = self.0.directory().address_of(peer).cloned().ok_or_else(unknown)?;
+        let (answer, answered) = mpsc::channel();
+        self.0.order(Order::Dial { peer, address, goal: Goal::Channel(answer) });
+        let outcome = match deadline {
+            Some(deadline) => answered.recv_timeout(deadline - Instant::now()),
+            None => answered.recv().map_err(RecvTimeoutError::from),
+        };
+        outcome.unwrap_or_else(|cause| {
+            let (kind, why) = match cause {
+                RecvTimeoutError::Timeout => (ErrorKind::TimedOut, "it did not answer in time"),
+                RecvTimeoutError::Disconnected => (ErrorKind::Invalid, "this endpoint is closed"),
+            };
+            Err(Error::new(kind, format_args!("cannot reach {}: {why}", self.describe(peer))))
+        })
+    }
+
+    /// The peer's number, and where it runs once that is known.
+    pub fn describe(&self, peer: Peer) -> String {
+        self.0.directory().describe(peer)
+    }
+}

@@ -1,0 +1,297 @@
+//! The service thread, which acts while the application makes no calls.
+//!
+//! It dials and accepts connections, numbers peers, watches for their death, and serves side
+//! channels. The engine hears from it through one polled word, and no call here waits for a peer.
+
+mod arrival;
+mod channel;
+mod dial;
+mod directory;
+mod line;
+mod route;
+mod system;
+#[cfg(test)]
+mod tests;
+mod wire;
+mod worker;
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use halyard_config::{Settings, log};
+use halyard_hal::{Card, Contact, Error, Peer, Result};
+use nix::sys::epoll::EpollFlags;
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+pub(crate) use self::channel::{Channel, Factory, Handle, Next, Served};
+use self::dial::Goal;
+use self::directory::Directory;
+use self::line::Line;
+use self::route::Route;
+use self::system::{Bell, Poller};
+use self::wire::{Introduction, Opening};
+use self::worker::{Token, Worker};
+use crate::Address;
+
+/// A backend that peers may be linked through.
+pub(crate) struct Offering {
+    pub name: String,
+    pub card: Card,
+    /// Whether it gets a TCP connection. If not, it gets a Unix socket, and only local peers.
+    pub network: bool,
+}
+
+/// What has become of a peer. Each is told at most once, and in this order.
+#[derive(Debug)]
+pub(crate) enum News {
+    /// Frames may now travel through the offering with the index `backend`.
+    Linked { peer: Peer, backend: usize, contact: Contact },
+    /// The dial failed or the link ended. Frames that were sent before may still be unread.
+    Lost { peer: Peer, error: Error },
+}
+
+impl News {
+    fn peer(&self) -> Peer {
+        let (Self::Linked { peer, .. } | Self::Lost { peer, .. }) = self;
+        *peer
+    }
+}
+
+/// What other threads ask of the service thread.
+enum Order {
+    Dial {
+        peer: Peer,
+        address: Address,
+        goal: Goal,
+    },
+    /// The dial of this peer may no longer be wanted.
+    Review(Peer),
+    Stop,
+}
+
+/// What the service thread and its callers both see.
+struct Shared {
+    address: Address,
+    offerings: Vec<Offering>,
+    introduction: Introduction,
+    socket_directory: Option<PathBuf>,
+    /// Every IP address of this machine, listened on or not.
+    own_hosts: Vec<IpAddr>,
+    connect_timeout: Duration,
+    poller: Poller,
+    orders: mpsc::Sender<Order>,
+    order_bell: Bell,
+    directory: Mutex<Directory>,
+    /// This and the bell change only under the directory's lock.
+    has_news: AtomicBool,
+    news_bell: Bell,
+}
+
+impl Shared {
+    fn directory(&self) -> MutexGuard<'_, Directory> {
+        self.directory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the directory, and announces any news that comes of it.
+    fn update<T>(&self, change: impl FnOnce(&mut Directory) -> T) -> T {
+        let mut directory = self.directory();
+        let had_news = !directory.news.is_empty();
+        let result = change(&mut directory);
+        let has_news = !directory.news.is_empty();
+        self.has_news.store(has_news, Relaxed);
+        match (had_news, has_news) {
+            (false, true) => self.news_bell.ring(),
+            (true, false) => self.news_bell.clear(),
+            _ => {}
+        }
+        result
+    }
+
+    /// From within [`Shared::update`], sends the engine for its news ahead of time.
+    fn promise_news(&self) {
+        self.has_news.store(true, Relaxed);
+    }
+
+    fn order(&self, order: Order) {
+        _ = self.orders.send(order);
+        self.order_bell.ring();
+    }
+
+    /// Stops listening to `line`, but for its hang-up.
+    fn watch_link(&self, peer: Peer, line: &Line) -> io::Result<()> {
+        let events = EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLONESHOT;
+        self.poller.watch(&line.socket, events, Token::Link(peer).into())
+    }
+
+    fn networked(&self) -> bool {
+        self.offerings.iter().any(|offering| offering.network)
+    }
+
+    fn backend_names(&self) -> String {
+        let names = self.offerings.iter().map(|offering| offering.name.as_str());
+        names.collect::<Vec<_>>().join(",")
+    }
+}
+
+fn version_mismatch(theirs: &Opening) -> String {
+    format!(
+        "it speaks wire version {} and this process speaks {}; use one Halyard release for all ranks",
+        theirs.version,
+        wire::VERSION
+    )
+}
+
+/// A running service thread. Dropping it closes every socket that no backend holds.
+pub(crate) struct Service {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    process: u32,
+}
+
+impl Service {
+    /// Starts a service that refuses side channels. `offerings` are in order of preference.
+    pub fn start(settings: &Settings, offerings: Vec<Offering>) -> Result<Self> {
+        Self::start_serving(settings, offerings, None)
+    }
+
+    /// Starts a service that hands each side channel that it accepts to `factory`.
+    pub fn start_serving(
+        settings: &Settings,
+        offerings: Vec<Offering>,
+        factory: Option<Factory>,
+    ) -> Result<Self> {
+        let random = |cause| Error::system("get random bytes", cause);
+        let id = u64::from_ne_bytes(system::random().map_err(random)?);
+        let address = Address::new(id, system::random().map_err(random)?);
+        let socket_directory = settings.socket_dir.clone();
+        let listen = |route: Route| {
+            let action = format!("listen on {route}");
+            route.listen().map_err(|cause| Error::system(action, cause))
+        };
+        let listeners =
+            Route::local(id, socket_directory.as_deref()).map(listen).collect::<Result<_>>()?;
+        let introduction = Introduction::new(log::host(), log::rank());
+        let (orders, ordered) = mpsc::channel();
+        let shared = Arc::new(Shared {
+            directory: Mutex::new(Directory::new(&address, introduction.whereabouts())),
+            address,
+            offerings,
+            introduction,
+            socket_directory,
+            own_hosts: Vec::new(),
+            connect_timeout: settings.connect_timeout,
+            poller: Poller::new()?,
+            orders,
+            order_bell: Bell::new()?,
+            has_news: AtomicBool::new(false),
+            news_bell: Bell::new()?,
+        });
+        let thread = Worker::new(shared.clone(), ordered, listeners, factory)
+            .and_then(spawn)
+            .map_err(|cause| Error::system("start the service thread", cause))?;
+        Ok(Self { shared, thread: Some(thread), process: std::process::id() })
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.shared.address
+    }
+
+    pub fn handle(&self) -> Handle {
+        Handle(self.shared.clone())
+    }
+
+    /// The number of `address`, with no I/O. Our own is 0, and is never dialled.
+    pub fn add_peer(&self, address: &Address) -> Result<Peer> {
+        self.shared.directory().add(address)
+    }
+
+    /// Whether `peer` was given out and not forgotten. True before any frame of it can arrive.
+    pub fn knows(&self, peer: Peer) -> bool {
+        self.shared.directory().address_of(peer).is_some()
+    }
+
+    pub fn address_of(&self, peer: Peer) -> Option<Address> {
+        self.shared.directory().address_of(peer).cloned()
+    }
+
+    /// The peer's number, and where it runs once that is known.
+    pub fn describe(&self, peer: Peer) -> String {
+        self.shared.directory().describe(peer)
+    }
+
+    /// Starts to connect, unless that has happened before. It ends in [`News`].
+    pub fn dial(&self, peer: Peer) {
+        let address = self.shared.directory().start_dialling(peer);
+        if let Some(address) = address {
+            self.shared.order(Order::Dial { peer, address, goal: Goal::Link });
+        }
+    }
+
+    /// Ends the link or the dial, with [`News::Lost`]. The peer can see it before this returns.
+    pub fn hang_up(&self, peer: Peer) {
+        self.end(peer, Directory::hang_up);
+    }
+
+    /// Hangs up, and frees all that is known of `peer`, news included.
+    pub fn forget(&self, peer: Peer) {
+        self.end(peer, Directory::forget);
+    }
+
+    fn end(&self, peer: Peer, how: fn(&mut Directory, Peer)) {
+        if self.is_forked() {
+            return;
+        }
+        self.shared.update(|directory| {
+            if directory.is_dialling(peer) {
+                self.shared.order(Order::Review(peer));
+            }
+            how(directory, peer);
+        });
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.shared.has_news.load(Relaxed)
+    }
+
+    pub fn take_news(&self) -> Vec<News> {
+        self.shared.update(|directory| std::mem::take(&mut directory.news))
+    }
+
+    /// A descriptor that is readable while there is news.
+    pub fn news_descriptor(&self) -> BorrowedFd<'_> {
+        self.shared.news_bell.as_fd()
+    }
+
+    /// A forked child has no service thread, and may find its lock held for ever.
+    fn is_forked(&self) -> bool {
+        std::process::id() != self.process
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.is_forked() {
+            return std::mem::forget(thread);
+        }
+        self.shared.order(Order::Stop);
+        _ = thread.map(JoinHandle::join);
+        self.shared.update(Directory::clear);
+    }
+}
+
+/// Runs `worker` on a thread that no signal is ever delivered to.
+fn spawn(worker: Worker) -> io::Result<JoinHandle<()>> {
+    let former = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = thread::Builder::new().name("halyard-service".into()).spawn(|| worker.run());
+    former.thread_set_mask()?;
+    thread
+}

@@ -1,0 +1,289 @@
+//! The service thread's loop. It sleeps only in epoll, and never touches an engine.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use halyard_config::{debug, warn_once};
+use halyard_hal::{Descriptor, Error, Peer};
+use nix::errno::Errno;
+use nix::sys::epoll::EpollFlags;
+
+use super::arrival::Arrival;
+use super::channel::{Factory, Next, Served};
+use super::dial::{Dial, Goal};
+use super::line::Line;
+use super::route::Listener;
+use super::wire::{Hello, Reply};
+use super::{Order, Shared, system};
+use crate::Address;
+
+/// The most descriptors that callers from the network hold before they have proved the secret.
+const MOST_STRANGERS: usize = 64;
+/// How long a stranger is safe from being dropped for a newer one. A real peer would call again.
+const STRANGER_GRACE: Duration = Duration::from_millis(200);
+/// How long a stranger may stay when nobody needs its place.
+const STRANGER_LIMIT: Duration = Duration::from_secs(5);
+/// How long a listener rests when there is no room for another caller.
+const LISTENER_PAUSE: Duration = Duration::from_millis(50);
+
+/// What an event or a timer is about. None is used twice, so a stale one finds nothing.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Token {
+    Orders,
+    Listener(u32),
+    Link(Peer),
+    LinkDial(Peer),
+    ChannelDial(u64),
+    /// An arrival, and the channel that it may become.
+    Accepted(u64),
+}
+
+impl From<Token> for u64 {
+    fn from(token: Token) -> Self {
+        let (number, kind) = match token {
+            Token::Orders => (0, 0),
+            Token::Listener(index) => (index.into(), 1),
+            Token::Link(peer) => (peer.number().into(), 2),
+            Token::LinkDial(peer) => (peer.number().into(), 3),
+            Token::ChannelDial(serial) => (serial, 4),
+            Token::Accepted(serial) => (serial, 5),
+        };
+        number << 3 | kind
+    }
+}
+
+impl From<u64> for Token {
+    fn from(word: u64) -> Self {
+        let number = word >> 3;
+        match word & 7 {
+            0 => Self::Orders,
+            1 => Self::Listener(number as u32),
+            2 => Self::Link(Peer::from_number(number as u32)),
+            3 => Self::LinkDial(Peer::from_number(number as u32)),
+            4 => Self::ChannelDial(number),
+            _ => Self::Accepted(number),
+        }
+    }
+}
+
+struct Serving {
+    socket: Arc<Descriptor>,
+    served: Box<dyn Served>,
+    next: Next,
+}
+
+pub(super) struct Worker {
+    shared: Arc<Shared>,
+    orders: Receiver<Order>,
+    listeners: Vec<Listener>,
+    factory: Option<Factory>,
+    dials: HashMap<Token, Dial>,
+    /// Oldest first.
+    arrivals: BTreeMap<u64, Arrival>,
+    channels: HashMap<u64, Serving>,
+    timers: HashMap<Token, Instant>,
+    /// No timer is due before this.
+    next_timer: Option<Instant>,
+    serial: u64,
+    stopped: bool,
+}
+
+impl Worker {
+    pub fn new(
+        shared: Arc<Shared>,
+        orders: Receiver<Order>,
+        listeners: Vec<Listener>,
+        factory: Option<Factory>,
+    ) -> io::Result<Self> {
+        shared.poller.watch(&shared.order_bell, EpollFlags::EPOLLIN, Token::Orders.into())?;
+        for (index, listener) in (0..).zip(&listeners) {
+            let events = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
+            shared.poller.watch(&listener.socket, events, Token::Listener(index).into())?;
+        }
+        Ok(Self {
+            shared,
+            orders,
+            listeners,
+            factory,
+            dials: HashMap::new(),
+            arrivals: BTreeMap::new(),
+            channels: HashMap::new(),
+            timers: HashMap::new(),
+            next_timer: None,
+            serial: 0,
+            stopped: false,
+        })
+    }
+
+    pub fn run(mut self) {
+        while !self.stopped {
+            for token in self.shared.poller.wait(self.next_timer) {
+                self.attend(token.into());
+            }
+            let now = Instant::now();
+            if self.next_timer.is_some_and(|next| next <= now) {
+                let due: Vec<_> = self.timers.extract_if(|_, due| *due <= now).collect();
+                self.next_timer = self.timers.values().min().copied();
+                due.into_iter().for_each(|(token, _)| self.attend(token));
+            }
+        }
+    }
+
+    /// Does what can be done for `token`, and sets or clears its timer.
+    fn attend(&mut self, token: Token) {
+        let due = match token {
+            Token::Orders => return self.obey(),
+            Token::Link(peer) => {
+                return self.shared.update(|it| it.lose(peer, "has closed or died"));
+            }
+            Token::Listener(index) => self.accept(index as usize),
+            Token::LinkDial(_) | Token::ChannelDial(_) => self.dial(token),
+            Token::Accepted(serial) if self.channels.contains_key(&serial) => {
+                return self.serve(serial);
+            }
+            Token::Accepted(serial) => self.greet(serial),
+        };
+        match due {
+            Some(due) => {
+                self.timers.insert(token, due);
+                self.next_timer = Some(self.next_timer.map_or(due, |next| next.min(due)));
+            }
+            None => _ = self.timers.remove(&token),
+        }
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    fn obey(&mut self) {
+        self.shared.order_bell.clear();
+        while let Ok(order) = self.orders.try_recv() {
+            match order {
+                Order::Dial { peer, address, goal } => {
+                    let token = match goal {
+                        Goal::Link => Token::LinkDial(peer),
+                        Goal::Channel(_) => Token::ChannelDial(self.next_serial()),
+                    };
+                    self.dials.insert(token, Dial::new(&self.shared, token, peer, address, goal));
+                    self.attend(token);
+                }
+                Order::Review(peer) => self.attend(Token::LinkDial(peer)),
+                Order::Stop => self.stopped = true,
+            }
+        }
+    }
+
+    fn dial(&mut self, token: Token) -> Option<Instant> {
+        let due = self.dials.get_mut(&token)?.advance(&self.shared);
+        if due.is_none() {
+            self.dials.remove(&token);
+        }
+        due
+    }
+
+    /// Takes a batch of callers from a listener, so that a flood there starves nothing else.
+    fn accept(&mut self, index: usize) -> Option<Instant> {
+        let local = self.listeners[index].route.is_local();
+        for _ in 0..MOST_STRANGERS {
+            if !local && !self.make_room_for_a_stranger() {
+                return Some(Instant::now() + LISTENER_PAUSE);
+            }
+            match system::accept(&self.listeners[index].socket) {
+                Ok(socket) => {
+                    self.arrive(socket, local)
+                        .unwrap_or_else(|why| debug!("dropped a caller: {why}"));
+                }
+                Err(Errno::EAGAIN) => return None,
+                Err(Errno::ECONNABORTED) => {}
+                Err(cause) => {
+                    warn_once!("{}", Error::system("accept a peer's connection", cause));
+                    return Some(Instant::now() + LISTENER_PAUSE);
+                }
+            }
+        }
+        Some(Instant::now())
+    }
+
+    fn make_room_for_a_stranger(&mut self) -> bool {
+        let mut strangers = self.arrivals.iter().filter(|(_, arrival)| arrival.is_stranger());
+        let Some((&serial, oldest)) = strangers.next() else { return true };
+        if strangers.count() + 1 < MOST_STRANGERS {
+            return true;
+        }
+        oldest.since.elapsed() >= STRANGER_GRACE && self.arrivals.remove(&serial).is_some()
+    }
+
+    fn arrive(&mut self, socket: Descriptor, local: bool) -> io::Result<()> {
+        let (line, serial) = (Line::new(socket, local)?, self.next_serial());
+        let events = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
+        self.shared.poller.watch(&line.socket, events, Token::Accepted(serial).into())?;
+        self.arrivals.insert(serial, Arrival::new(line));
+        self.attend(Token::Accepted(serial));
+        Ok(())
+    }
+
+    fn greet(&mut self, serial: u64) -> Option<Instant> {
+        let mut arrival = self.arrivals.remove(&serial)?;
+        let cause = self.answer(serial, &mut arrival).err()?;
+        let limit =
+            if arrival.is_stranger() { STRANGER_LIMIT } else { self.shared.connect_timeout };
+        if cause.kind() != io::ErrorKind::WouldBlock || arrival.since.elapsed() >= limit {
+            debug!("dropped a caller: {cause}");
+            return None;
+        }
+        let due = arrival.line.resend.unwrap_or(arrival.since + limit);
+        self.arrivals.insert(serial, arrival);
+        Some(due)
+    }
+
+    fn answer(&mut self, serial: u64, arrival: &mut Arrival) -> io::Result<()> {
+        let hello = arrival.hear(&self.shared)?;
+        match (hello.purpose, Address::from_bytes(&hello.address), &mut self.factory) {
+            (Hello::LINK, Ok(address), _) => {
+                // A reply to our own dial may wait unread, and it is older than this hello.
+                let known = self.shared.directory().find(&address);
+                known.into_iter().for_each(|peer| self.attend(Token::LinkDial(peer)));
+                if let Some(peer) = arrival.link(&self.shared, &address, &hello)? {
+                    self.attend(Token::LinkDial(peer));
+                }
+                Ok(())
+            }
+            (Hello::CHANNEL, _, Some(factory)) => {
+                arrival.reply(&self.shared, Reply::ACCEPTED, "")?;
+                let (socket, token) = (arrival.line.socket.clone(), Token::Accepted(serial));
+                self.shared.poller.watch(&socket, EpollFlags::EPOLLIN, token.into())?;
+                let served = factory((&arrival.line).into());
+                self.channels.insert(serial, Serving { socket, served, next: Next::Read });
+                Ok(())
+            }
+            _ => arrival.reply(&self.shared, Reply::REFUSED, "it does not serve such connections"),
+        }
+    }
+
+    fn serve(&mut self, serial: u64) {
+        let Some(channel) = self.channels.get_mut(&serial) else { return };
+        let next = match channel.next {
+            Next::Write => channel.served.writable(),
+            _ => channel.served.readable(),
+        };
+        if std::mem::replace(&mut channel.next, next) == next {
+            return;
+        }
+        let events = match next {
+            Next::Read => EpollFlags::EPOLLIN,
+            Next::Write => EpollFlags::EPOLLOUT,
+            // Somebody may keep the socket open, and it must not wake us for ever.
+            Next::Close => EpollFlags::EPOLLONESHOT,
+        };
+        let token = Token::Accepted(serial).into();
+        if self.shared.poller.watch(&channel.socket, events, token).is_err() || next == Next::Close
+        {
+            self.channels.remove(&serial);
+        }
+    }
+}
