@@ -1,0 +1,67 @@
+# The ways in: `make run`, `make test [SUITE=name]`, `make bench` and `make install PREFIX=DIR`.
+
+PREFIX ?= /usr/local
+PROFILE ?= release
+CARGO ?= cargo
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+BUILT := $(TARGET)/$(patsubst dev,debug,$(PROFILE))
+# The install tree that tests, benchmarks and `make run` use.
+STAGE := $(TARGET)/stage
+ROOT = $(DESTDIR)$(PREFIX)
+
+MAKEFLAGS += --no-print-directory
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+.PHONY: build install stage run test bench clean
+
+# $(call program,FILE,PLACE) and $(call data,FILE,PLACE) put a file at that place in the tree.
+# The rename keeps a job that starts meanwhile from loading half a library.
+put = install -D -m $1 $2 "$(ROOT)/$3.new" && mv -f "$(ROOT)/$3.new" "$(ROOT)/$3"
+program = $(call put,755,$1,$2)
+data = $(call put,644,$1,$2)
+
+# Parts. The part `x` is the package `halyard-x`, a rule `install-x`, and what it needs of the system.
+# Nothing installed may name the prefix, so that the tree can move.
+
+PARTS += cli
+install-cli:
+	$(call program,$(BUILT)/halyard,bin/halyard)
+
+build: setup-toolchain $(addprefix needs-,$(PARTS))
+	$(CARGO) build --profile $(PROFILE) $(addprefix -p halyard-,$(PARTS))
+
+install: build $(addprefix install-,$(PARTS))
+
+stage:
+	@$(MAKE) install PREFIX="$(STAGE)" DESTDIR=
+
+# Suites. The suite `x` is a rule `suite-x`. `$(call clients,x)` runs tests/x/main.rs, one test at a
+# time, since each starts ranks of its own.
+
+clients = $(CARGO) test -p halyard-tests --test $1 -- --test-threads=1
+
+SUITES += unit
+suite-unit: setup-toolchain $(addprefix needs-,$(PARTS))
+	$(CARGO) test --workspace --exclude halyard-tests --no-fail-fast
+	$(CARGO) test -p halyard-tests --test unit
+
+SUITES += lint
+suite-lint: setup-toolchain setup-lint $(addprefix needs-,$(PARTS))
+	$(call clients,lint)
+
+SUITES += mpi
+suite-mpi: setup-openmpi setup-ompi5 setup-mpich setup-impi setup-mpi4py setup-hpcc stage
+	$(call clients,mpi)
+
+test:
+	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
+	@MAKE="$(MAKE)" tools/run-suites.sh $(or $(SUITE),$(SUITES))
+
+clean:
+	$(CARGO) clean
+
+setup-%:
+	@tools/setup/$*.sh
+
+needs-%: ;

@@ -1,0 +1,3 @@
+//! The `mpi` suite: unmodified MPIs over the installed tree.
+
+mod exec;

@@ -1,0 +1,3 @@
+//! The part of the `unit` suite that crosses crates.
+
+mod harness;

@@ -1,0 +1,74 @@
+# shellcheck shell=bash
+# What the set-up scripts share. Each script installs one thing, and does nothing if it is there.
+set -euo pipefail
+
+# Peers and test suites that the distribution lacks go here, one folder each.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/halyard
+
+fail() {
+    printf '%s\n' "$@" >&2
+    exit 1
+}
+
+# need_apt PACKAGE...: installs those that are missing, or tells an ordinary user how to.
+need_apt() {
+    local package missing=()
+    if ! command -v dpkg-query >/dev/null; then
+        echo "Not Debian or Ubuntu, so assuming that this system has its own form of: $*" >&2
+        return
+    fi
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || fail "Some packages are missing. Install them, then try again:" \
+        "    sudo apt-get update && sudo apt-get install -y ${missing[*]}"
+    apt-get -qq -o DPkg::Lock::Timeout=300 update
+    DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends \
+        -o DPkg::Lock::Timeout=300 install "${missing[@]}"
+}
+
+# once NAME RECIPE COMMAND...: runs the command, unless $cache/NAME was made to this recipe.
+# The stamp is written last, so an interrupted install is done again.
+once() {
+    local name=$1 recipe=$2
+    shift 2
+    mkdir -p "$cache"
+    (
+        flock 9
+        [[ $(cat "$cache/$name/.recipe" 2>/dev/null) != "$recipe" ]] || exit 0
+        echo "Installing $recipe in $cache/$name" >&2
+        rm -rf "${cache:?}/$name"
+        "$@"
+        echo "$recipe" >"$cache/$name/.recipe"
+    ) 9>"$cache/.$name.lock"
+}
+
+# need_conda NAME SPEC...: makes $cache/NAME from conda-forge. With no client for it, says so and
+# succeeds: what needs NAME then reports that it was skipped.
+need_conda() {
+    local name=$1 client
+    shift
+    if client=$(command -v micromamba || command -v mamba || command -v conda); then
+        once "$name" "$*" "$client" create -q -y -p "$cache/$name" --override-channels -c conda-forge "$@"
+    elif [[ ! -e $cache/$name/.recipe ]]; then
+        echo "Cannot install $* from conda-forge: put micromamba, mamba or conda on PATH." >&2
+    fi
+}
+
+# make_venv DIR REQUIREMENT...
+make_venv() {
+    local directory=$1
+    shift
+    python3 -c 'import ensurepip' 2>/dev/null || need_apt python3-venv
+    python3 -m venv "$directory"
+    "$directory/bin/pip" install -q "$@"
+}
+
+# need_pypi NAME REQUIREMENT...: makes $cache/NAME, a virtual environment.
+need_pypi() {
+    local name=$1
+    shift
+    once "$name" "$*" make_venv "$cache/$name" "$@"
+}

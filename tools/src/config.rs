@@ -1,0 +1,59 @@
+//! `halyard config`: the table of settings, for the terminal, for programs and for the manual.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use halyard_config::{Entry, Settings};
+use serde_json::{Map, json};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print one JSON object, keyed by name
+    #[arg(long)]
+    json: bool,
+    /// Print the manual's reference page
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    if arguments.markdown {
+        print!("{}", include_str!("settings-introduction.txt"));
+        println!("\n| name | default | accepts | meaning |\n|---|---|---|---|");
+        for Entry { name, default, accepts, help, .. } in Settings::default().entries() {
+            let default = if default.is_empty() { "unset".into() } else { format!("`{default}`") };
+            println!("| `{name}` | {default} | {accepts} | {help} |");
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+    let entries = Settings::load()?.entries();
+    if arguments.json {
+        let describe = |Entry { name, value, origin, default, accepts, help, .. }| {
+            let origin = origin.to_string();
+            let about = json!({
+                "value": value, "origin": origin, "default": default, "accepts": accepts, "help": help
+            });
+            (name, about)
+        };
+        println!("{:#}", json!(entries.into_iter().map(describe).collect::<Map<_, _>>()));
+    } else {
+        // The listing is itself a valid site file, but for the line that names that file.
+        for Entry { name, value, origin, accepts, help, .. } in entries {
+            print_comment(&format!("{help} Accepts {accepts}."));
+            println!("{:<48} # {origin}\n", format!("{name}={value}"));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_comment(text: &str) {
+    let mut line = String::from("#");
+    for word in text.split_whitespace() {
+        if line.len() + word.len() >= 80 {
+            println!("{line}");
+            line.truncate(1);
+        }
+        line = format!("{line} {word}");
+    }
+    println!("{line}");
+}

@@ -1,0 +1,40 @@
+//! The `halyard` command. Each subcommand is a module with its `Arguments` and a `main`.
+
+mod config;
+mod env;
+mod exec;
+mod mpi;
+mod route;
+mod traffic;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+/// Runs MPI programs on Halyard, and shows how it is set up and how fast it is.
+#[derive(Parser)]
+#[command(name = "halyard", version)]
+enum Command {
+    /// Run an MPI launcher with the settings that make its MPI use Halyard
+    Exec(exec::Arguments),
+    /// Print those settings, for job scripts, srun and module files
+    Env(env::Arguments),
+    /// List every setting with its value, origin and help
+    Config(config::Arguments),
+}
+
+fn main() -> ExitCode {
+    // Rust ignores this signal, which would make `halyard config | head` panic.
+    // SAFETY: the default action is not a handler.
+    let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) };
+    let outcome = match Command::parse() {
+        Command::Exec(arguments) => exec::main(arguments),
+        Command::Env(arguments) => env::main(arguments),
+        Command::Config(arguments) => config::main(arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("halyard: {error:#}");
+        ExitCode::FAILURE
+    })
+}
