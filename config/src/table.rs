@@ -48,6 +48,9 @@ settings! {
     shm_ring_bytes: usize = "256K", PowerOfTwo(Size(K..=64 * M));
     /// Whether large messages may use cross-memory attach, which copies straight between processes.
     shm_cma: bool = "yes", Flag;
+
+    /// Whether local peers map each other's allocated regions for one-sided operations.
+    one_sided_map: bool = "yes", Flag;
 }
 
 /// The lock around an endpoint that threads may share.

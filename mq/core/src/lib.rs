@@ -3,6 +3,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod address;
+pub mod one_sided;
 mod service;
 
 pub use address::Address;

@@ -1,5 +1,6 @@
 //! Side channels: authenticated streams whose far end the peer's service thread serves.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Instant;
@@ -33,6 +34,8 @@ pub(crate) enum Next {
     Read,
     /// Room to write.
     Write,
+    /// Whichever of the two comes first.
+    ReadOrWrite,
     /// Nothing: drop it.
     Close,
 }
@@ -42,8 +45,8 @@ pub(crate) enum Next {
 /// Calls must not block. They repeat while the socket stays ready, so each may do a bounded piece
 /// of work. A socket that has hung up or failed is ready, and its reads and writes say so.
 pub(crate) trait Served: Send {
-    fn readable(&mut self) -> Next;
-    fn writable(&mut self) -> Next;
+    /// What it waited for has come.
+    fn ready(&mut self) -> Next;
 }
 
 /// Makes the server for each channel that a peer opens.
@@ -52,6 +55,12 @@ pub(crate) type Factory = Box<dyn FnMut(Channel) -> Box<dyn Served> + Send>;
 /// Reaches peers without the engine. It may outlive the service, whose peers are then unknown.
 #[derive(Clone)]
 pub(crate) struct Handle(pub(super) Arc<Shared>);
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}
 
 impl Handle {
     /// Opens a channel to `peer`, which may be this endpoint. A [`Served`] must not call it.

@@ -124,15 +124,11 @@ fn peer_that_comes_back_gets_a_new_number() {
 struct Echo(Channel);
 
 impl Served for Echo {
-    fn readable(&mut self) -> Next {
+    fn ready(&mut self) -> Next {
         match nix::unistd::read(&self.0.socket, &mut [0; 8]) {
             Ok(0) => Next::Close,
-            _ => Next::Write,
+            _ => nix::unistd::write(&self.0.socket, b"pong").map_or(Next::Close, |_| Next::Read),
         }
-    }
-
-    fn writable(&mut self) -> Next {
-        nix::unistd::write(&self.0.socket, b"pong").map_or(Next::Close, |_| Next::Read)
     }
 }
 

@@ -267,16 +267,14 @@ impl Worker {
 
     fn serve(&mut self, serial: u64) {
         let Some(channel) = self.channels.get_mut(&serial) else { return };
-        let next = match channel.next {
-            Next::Write => channel.served.writable(),
-            _ => channel.served.readable(),
-        };
+        let next = channel.served.ready();
         if std::mem::replace(&mut channel.next, next) == next {
             return;
         }
         let events = match next {
             Next::Read => EpollFlags::EPOLLIN,
             Next::Write => EpollFlags::EPOLLOUT,
+            Next::ReadOrWrite => EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT,
             // Somebody may keep the socket open, and it must not wake us for ever.
             Next::Close => EpollFlags::EPOLLONESHOT,
         };

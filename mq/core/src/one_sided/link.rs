@@ -1,0 +1,235 @@
+//! The initiator's end of a channel: served operations to one peer, pipelined and in order.
+//!
+//! It reads replies whenever it waits to write, and the service thread at the other end waits for
+//! nothing else, so two endpoints that flood each other cannot deadlock.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use halyard_hal::{Descriptor, Error, ErrorKind, Peer, Span};
+use zerocopy::IntoBytes;
+
+use super::action::Action;
+use super::key::{Access, Refusal};
+use super::notify::{Audience, Reports};
+use super::stream::{self, Stream};
+use super::wire::{CHUNK, Reply, Request};
+use super::{Context, Counter, Notify};
+
+/// An action and its place.
+pub(super) type Step = (Access, Action);
+
+/// An operation on its way. It is a chain of requests: the chunks of its step, then its signal.
+#[derive(Debug)]
+pub(super) struct Operation {
+    step: Step,
+    signal: Option<Step>,
+    /// Sent in place of the step, a get that takes the answer.
+    question: Option<Request>,
+    /// The source of a short put that could not leave at once.
+    kept: Option<Box<[u8]>>,
+    audience: Audience,
+    counter: Option<Counter>,
+    sent: usize,
+    answered: usize,
+    failure: Option<Error>,
+}
+
+impl Operation {
+    pub fn new(step: Step, signal: Option<Step>, notify: Notify<'_>) -> Self {
+        let (audience, counter) = (notify.audience, notify.counter.cloned());
+        let (question, kept, failure) = (None, None, None);
+        Self { step, signal, question, kept, audience, counter, sent: 0, answered: 0, failure }
+    }
+
+    /// A question of this kind about the region of `key`, for a caller who waits.
+    pub fn question(kind: u8, key: u64, answer: Span) -> Self {
+        let access = Access { key, address: 0, length: 0, needs: super::Rights::empty() };
+        let asking = Self::new((access, Action::Get(answer)), None, Notify::CALLER);
+        Self { question: Some(Request::question(kind, key)), ..asking }
+    }
+
+    fn chunks(&self) -> usize {
+        self.step.1.length().div_ceil(CHUNK).max(1)
+    }
+
+    fn requests(&self) -> usize {
+        self.chunks() + usize::from(self.signal.is_some())
+    }
+
+    /// The step of request `index`, and the offset of its chunk.
+    fn part(&self, index: usize) -> (Step, usize) {
+        match self.signal {
+            Some(signal) if index == self.chunks() => (signal, 0),
+            _ => (self.step, index * CHUNK),
+        }
+    }
+
+    fn finish(self, peer: Peer, reports: &mut Reports) {
+        let notify = Notify { audience: self.audience, counter: self.counter.as_ref() };
+        reports.finish(notify, peer, self.failure.map_or(Ok(()), Err));
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Link {
+    peer: Peer,
+    local: bool,
+    stream: Stream,
+    pending: VecDeque<Operation>,
+    /// How many of `pending`, from the front, have handed all their requests to the stream.
+    sent: usize,
+}
+
+impl Link {
+    pub fn new(peer: Peer, socket: Arc<Descriptor>, local: bool) -> Self {
+        Self { peer, local, stream: Stream::new(socket), pending: VecDeque::new(), sent: 0 }
+    }
+
+    pub fn peer(&self) -> Peer {
+        self.peer
+    }
+
+    /// Whether nothing can reach the peer but through this link.
+    pub fn is_only_path(&self) -> bool {
+        !self.local
+    }
+
+    pub fn pending(&self) -> usize {
+        self.pending.len()
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.sent == self.pending.len() && self.stream.is_flushed()
+    }
+
+    /// Whether a blocking call is waiting for its last operation.
+    pub fn is_awaited(&self) -> bool {
+        self.pending.back().is_some_and(|last| matches!(last.audience, Audience::Caller))
+    }
+
+    pub fn is_hung_up(&self) -> bool {
+        stream::hung_up(&self.stream.socket)
+    }
+
+    /// The descriptor that came with the last answer.
+    pub fn take_passed(&mut self) -> Option<Descriptor> {
+        self.stream.passed.take()
+    }
+
+    /// What to sleep on until it can move.
+    pub fn interest(&self) -> libc::pollfd {
+        let events = libc::POLLIN | if self.is_flushed() { 0 } else { libc::POLLOUT };
+        libc::pollfd { fd: self.stream.socket.as_raw_fd(), events, revents: 0 }
+    }
+
+    /// Queues `operation`, and sends what it can. After an error, [`Link::fail`] reports it.
+    ///
+    /// # Safety
+    /// Its local memory is valid as the [`Context`] call that made it demands.
+    pub unsafe fn start(&mut self, operation: Operation) -> io::Result<()> {
+        self.pending.push_back(operation);
+        self.send()?;
+        if let Some(waiting) = self.pending.range_mut(self.sent..).next_back()
+            && let Action::Put(source) = &mut waiting.step.1
+            && source.len() <= Context::INJECT_LIMIT
+        {
+            let kept = waiting.kept.insert(vec![0; source.len()].into());
+            // SAFETY: the source is readable during this call, and the copy is as long.
+            unsafe { halyard_hal::cpu::copy(source.address(), kept.as_mut_ptr(), kept.len()) };
+        }
+        Ok(())
+    }
+
+    /// Takes replies and sends requests, and says whether anything happened.
+    pub fn advance(&mut self, reports: &mut Reports) -> io::Result<bool> {
+        let received = self.stream.receive()?;
+        self.take_replies(reports)?;
+        Ok(self.send()? | received)
+    }
+
+    /// Ends every pending operation with `error`.
+    pub fn fail(mut self, error: &Error, reports: &mut Reports) {
+        // What the peer finished before it left did happen.
+        while self.stream.receive().unwrap_or(false) {
+            let Ok(()) = self.take_replies(reports) else { break };
+        }
+        for mut operation in self.pending {
+            operation.failure.get_or_insert_with(|| error.clone());
+            operation.finish(self.peer, reports);
+        }
+    }
+
+    fn send(&mut self) -> io::Result<bool> {
+        let mut moved = self.stream.is_congested() && self.stream.flush()?;
+        while !self.stream.is_congested()
+            && let Some(operation) = self.pending.get_mut(self.sent)
+        {
+            let ((access, action), offset) = operation.part(operation.sent);
+            let chunk = || Request::chunk(access, &action, offset, operation.sent > 0);
+            let request = operation.question.unwrap_or_else(chunk);
+            let payload = match action {
+                Action::Put(lent) => operation.kept.as_deref().map_or(lent, Span::of),
+                _ => Span::of(&[]),
+            };
+            // SAFETY: the source was kept, or `start`'s caller still lends it.
+            unsafe { self.stream.push(request.as_bytes(), payload.part(offset, CHUNK)) }?;
+            operation.sent += 1;
+            self.sent += usize::from(operation.sent == operation.requests());
+            moved = true;
+        }
+        Ok(self.stream.flush()? | moved)
+    }
+
+    fn take_replies(&mut self, reports: &mut Reports) -> io::Result<()> {
+        let nonsense = || io::Error::from(io::ErrorKind::InvalidData);
+        while let Some(reply) = self.stream.peek::<Reply>() {
+            let asked = self.pending.front_mut().filter(|it| it.answered < it.sent);
+            let operation = asked.ok_or_else(nonsense)?;
+            let ((access, action), offset) = operation.part(operation.answered);
+            let refusal = match reply.refusal.get() {
+                0 => None,
+                number => Some(Refusal::from_number(number).ok_or_else(nonsense)?),
+            };
+            let into = match action {
+                Action::Get(into) if refusal.is_none() => into.part(offset, CHUNK),
+                _ => Span::of(&[]),
+            };
+            if reply.length.get() as usize != into.len() {
+                return Err(nonsense());
+            }
+            let Some(payload) = self.stream.take::<Reply>(into.len()) else { break };
+            match (refusal, action) {
+                (Some(refusal), _) => {
+                    operation.failure.get_or_insert_with(|| refusal.explain(self.peer, access));
+                }
+                // SAFETY: `start`'s caller lends the result's place until completion.
+                (None, Action::Atomic(it, result)) => unsafe { it.deliver(reply.value.get(), result) },
+                // SAFETY: likewise, and the payload is as long as `into`.
+                (None, _) => unsafe { Action::Get(into).apply(payload.address()) },
+            }
+            operation.answered += 1;
+            if let Some(done) = self.pending.pop_front_if(|it| it.answered == it.requests()) {
+                self.sent -= 1;
+                done.finish(self.peer, reports);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The error for operations on a channel to `peer` that broke with `cause`.
+pub(super) fn loss(peer: &str, cause: &io::Error) -> Error {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, InvalidData, UnexpectedEof};
+    match cause.kind() {
+        InvalidData => {
+            Error::new(ErrorKind::Protocol, format_args!("{peer} sent a reply that makes no sense"))
+        }
+        UnexpectedEof | BrokenPipe | ConnectionReset => {
+            Error::new(ErrorKind::PeerLost, format_args!("{peer} died or closed its endpoint"))
+        }
+        _ => Error::new(ErrorKind::PeerLost, format_args!("lost the connection to {peer}: {cause}")),
+    }
+}

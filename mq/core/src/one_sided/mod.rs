@@ -1,0 +1,54 @@
+//! One-sided communication: put, get and atomics that finish while their target makes no calls.
+//!
+//! An endpoint's [`Domain`] opens memory to peers as [`Region`]s. A region's [`Key`] travels to a
+//! peer by any means, and the peer attaches it as a [`Remote`]. A [`Context`] carries operations
+//! on a [`Location`], each by the fastest [`Path`] that reaches it.
+//!
+//! ```no_run
+//! # use halyard::one_sided::{Atomic, Domain, Key, Options};
+//! # fn exchange(mine: [u8; Key::PACKED_BYTES]) -> Vec<u8> { mine.into() }
+//! # fn example(domain: Domain, peer: halyard_hal::Peer) -> halyard_hal::Result<()> {
+//! let region = domain.allocate(4096, Options::default())?;
+//! let theirs = Key::unpack(&exchange(region.key().pack()))?;
+//!
+//! let mut context = domain.context();
+//! let remote = context.attach(peer, &theirs)?;
+//! context.put_signal(remote.at(8), b"hello", remote.at(0), Atomic::Add(1))?;
+//! context.quiet()?;
+//! # Ok(()) }
+//! ```
+
+mod action;
+mod atomic;
+mod board;
+mod context;
+mod cross_memory;
+mod domain;
+mod key;
+mod link;
+mod neighbour;
+mod notify;
+mod pause;
+mod probe;
+mod region;
+mod remote;
+mod route;
+mod segment;
+mod server;
+mod sharing;
+mod stream;
+mod table;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub use atomic::{Atomic, Word};
+pub use context::Context;
+pub use domain::{Domain, Options};
+pub use key::{AtomicDomain, Key, Rights};
+pub use notify::{Completion, Counter, Notify};
+pub use pause::Pause;
+pub use region::Region;
+pub use remote::{Location, Remote};
+pub use tally::{Path, Traffic};

@@ -1,0 +1,88 @@
+//! Names for memory at a peer.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use halyard_hal::{Peer, Result};
+
+use super::action::Action;
+use super::key::{Access, Key};
+use super::segment::View;
+
+/// A peer's region, from [`Context::attach`](super::Context::attach). Every context of the same
+/// domain may use it.
+#[derive(Clone, Debug)]
+pub struct Remote {
+    pub(super) peer: Peer,
+    pub(super) key: Key,
+    pub(super) view: Option<Arc<View>>,
+}
+
+impl Remote {
+    /// The region's owner.
+    #[inline]
+    pub fn peer(&self) -> Peer {
+        self.peer
+    }
+
+    /// The region's key.
+    #[inline]
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// The region's first byte, if it is mapped into this process.
+    ///
+    /// Loads, stores and the processor's atomics may use [`Key::length`] bytes from there, as far
+    /// as the key's rights go, for as long as this value or a clone lives: they do not fault even
+    /// if the owner deregisters or dies. A context's fence and quiet order them too.
+    #[inline]
+    pub fn pointer(&self) -> Option<NonNull<u8>> {
+        self.view.as_deref().map(View::start)
+    }
+
+    /// The place `offset` bytes into the region. The operation that uses it checks it.
+    #[inline(always)]
+    pub fn at(&self, offset: usize) -> Location<'_> {
+        let address = self.key.origin.wrapping_add(offset as u64);
+        Location { peer: self.peer, key: self.key.id, address, remote: Some(self) }
+    }
+}
+
+/// Where an operation acts.
+#[derive(Clone, Copy, Debug)]
+pub struct Location<'a> {
+    pub(super) peer: Peer,
+    key: u64,
+    address: u64,
+    pub(super) remote: Option<&'a Remote>,
+}
+
+impl Location<'_> {
+    /// The place at `address` in the region of `peer` whose [`Key::id`] is `key`, with no attach.
+    ///
+    /// The region's first byte is at [`Key::origin`]. It takes the same paths as a [`Remote`], but
+    /// a wrong key or range may come to light only when the operation completes.
+    #[inline]
+    pub const fn bare(peer: Peer, key: u64, address: u64) -> Self {
+        Self { peer, key, address, remote: None }
+    }
+
+    #[inline(always)]
+    pub(super) fn access(&self, action: &Action) -> Access {
+        let (length, needs) = (action.length() as u64, action.needs());
+        Access { key: self.key, address: self.address, length, needs }
+    }
+
+    /// Checks `action` against what is known here, and gives its address if that is mapped.
+    #[inline(always)]
+    pub(super) fn admit(&self, action: &Action) -> Result<Option<*mut u8>> {
+        let Some(remote) = self.remote else { return Ok(None) };
+        let access = self.access(action);
+        match &remote.view {
+            Some(view) => view.admit(access).map(Some),
+            None => remote.key.admit(access).map(|_| None),
+        }
+        .map_err(|refusal| refusal.explain(self.peer, access))
+    }
+}

@@ -1,0 +1,371 @@
+//! Picks each operation's path, and keeps a context's connections.
+//!
+//! The order is: a mapping, cross-memory attach, the peer's service thread. The first two finish
+//! within the call, so only links have pending operations.
+
+use std::sync::{Arc, Once};
+use std::time::Instant;
+use std::{io, thread};
+
+use halyard_config::{info, warn_once};
+use halyard_hal::{Descriptor, Error, Peer, Result, Span};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::action::Action;
+use super::board::{Board, SEATS};
+use super::cross_memory::Process;
+use super::key::Access;
+use super::link::{self, Link, Operation, Step};
+use super::neighbour::{Attempt, Neighbour};
+use super::notify::Reports;
+use super::segment::View;
+use super::tally::Tally;
+use super::wire::{HELLO, MAP, Mapping, Welcome};
+use super::{Context, Domain, Key, Location, Notify, Path};
+
+/// Yields before a wait for a service thread sleeps. Most replies come sooner than a wake-up would.
+const YIELDS: u32 = 200;
+/// How often a sleeping wait looks at its deadline.
+const NAP_MILLISECONDS: libc::c_int = 100;
+
+#[derive(Debug, Default)]
+enum Slot {
+    #[default]
+    Unused,
+    Open(Box<Connection>),
+    Lost(Error),
+}
+
+#[derive(Debug)]
+struct Connection {
+    link: Link,
+    shortcut: Shortcut,
+}
+
+#[derive(Debug)]
+enum Shortcut {
+    None,
+    /// The peer is this endpoint.
+    Own,
+    Neighbour(Neighbour),
+}
+
+#[derive(Debug)]
+pub(super) struct Router {
+    pub reports: Reports,
+    /// The peers with pending operations.
+    busy: Vec<Peer>,
+    tally: Arc<Tally>,
+    /// By peer number.
+    slots: Vec<Slot>,
+    /// How many more connections may open before idle ones are checked for dead peers.
+    until_sweep: usize,
+    domain: Domain,
+}
+
+impl Router {
+    pub fn new(domain: Domain) -> Self {
+        let (reports, tally) = (Reports::default(), domain.0.tallies.lease());
+        Self { reports, busy: Vec::new(), tally, slots: Vec::new(), until_sweep: 0, domain }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.busy.is_empty()
+    }
+
+    /// # Safety
+    /// The action's local memory is valid as the [`Context`] call that made it demands.
+    #[inline(always)]
+    pub unsafe fn start(&mut self, at: Location, action: Action, notify: Notify) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.go_direct(at, action)? {
+                return self.send(at.peer, (at.access(&action), action), None, notify);
+            }
+        }
+        self.reports.finish(notify, at.peer, Ok(()));
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Router::start`].
+    #[inline]
+    pub unsafe fn start_signalled(
+        &mut self,
+        to: Location,
+        put: Action,
+        signal: Location,
+        update: Action,
+        notify: Notify,
+    ) -> Result<()> {
+        signal.admit(&update)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.go_direct(to, put)? {
+                return self.start(signal, update, notify);
+            }
+            // The signal follows its data down the stream, even if its word is mapped.
+            let signal = (signal.access(&update), update);
+            self.send(to.peer, (to.access(&put), put), Some(signal), notify)
+        }
+    }
+
+    /// Carries out `action` now, if a path allows that.
+    #[inline(always)]
+    unsafe fn go_direct(&mut self, at: Location, action: Action) -> Result<bool> {
+        let path = match at.admit(&action)? {
+            Some(target) => {
+                // SAFETY: the caller's promise, and the view admits it.
+                unsafe { action.apply(target) };
+                Some(Path::Mapped)
+            }
+            // SAFETY: the caller's promise.
+            None => unsafe {
+                self.take_shortcut(at.peer, at.access(&action), action, at.remote.is_none())?
+            },
+        };
+        Ok(path.inspect(|&path| self.tally.count(path, action.length())).is_some())
+    }
+
+    unsafe fn take_shortcut(
+        &mut self,
+        peer: Peer,
+        access: Access,
+        action: Action,
+        bare: bool,
+    ) -> Result<Option<Path>> {
+        let may_map = bare && self.domain.0.table.mapping;
+        let attempt = match &mut self.connect(peer)?.shortcut {
+            Shortcut::None => return Ok(None),
+            Shortcut::Own => self.domain.0.table.find(access.key).and_then(|entry| {
+                // SAFETY: the caller's promise, and the entry is held and admits it.
+                unsafe { action.apply(entry.reach(entry.key, access, action.length())?) };
+                Ok(Attempt::Done(Path::Mapped))
+            }),
+            // SAFETY: the caller's promise.
+            Shortcut::Neighbour(neighbour) => unsafe { neighbour.attempt(access, &action, may_map) },
+        };
+        match attempt.map_err(|refusal| refusal.explain(peer, access))? {
+            Attempt::Done(path) => Ok(Some(path)),
+            Attempt::Declined => Ok(None),
+            Attempt::MapFirst => {
+                let view = self.view(peer, access.key)?;
+                if let Shortcut::Neighbour(neighbour) = &mut self.connect(peer)?.shortcut {
+                    neighbour.remember(access.key, view);
+                }
+                // SAFETY: the caller's promise.
+                unsafe { self.take_shortcut(peer, access, action, false) }
+            }
+        }
+    }
+
+    unsafe fn send(
+        &mut self,
+        peer: Peer,
+        step: Step,
+        signal: Option<Step>,
+        notify: Notify,
+    ) -> Result<()> {
+        self.settle(|link| link.peer() != peer || link.pending() < Context::MAX_PENDING);
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue(peer, Operation::new(step, signal, notify)) }?;
+        for (_, action) in [step].into_iter().chain(signal) {
+            self.tally.count(Path::Served, action.length());
+        }
+        Ok(())
+    }
+
+    unsafe fn enqueue(&mut self, peer: Peer, operation: Operation) -> Result<()> {
+        let link = &mut self.connect(peer)?.link;
+        let was_idle = link.pending() == 0;
+        // SAFETY: the caller's promise.
+        match unsafe { link.start(operation) } {
+            Ok(()) => self.busy.extend(was_idle.then_some(peer)),
+            Err(cause) => self.lose(peer, &cause),
+        }
+        Ok(())
+    }
+
+    /// Waits for the operation that the blocking call in progress has just started.
+    #[inline]
+    pub fn outcome(&mut self) -> Result<()> {
+        self.settle(|link| !link.is_awaited());
+        self.reports.for_caller.take().map_or(Ok(()), Err)
+    }
+
+    /// Puts a question to the service thread of `peer`, and waits for the answer.
+    fn ask<Answer>(&mut self, peer: Peer, kind: u8, id: u64) -> Result<(Answer, Option<Descriptor>)>
+    where
+        Answer: FromBytes + IntoBytes,
+    {
+        // A descriptor can travel only on a quiet link.
+        self.settle(|link| link.peer() != peer);
+        let mut answer = Answer::new_zeroed();
+        let question = Operation::question(kind, id, Span::of_mut(answer.as_mut_bytes()));
+        // SAFETY: `outcome` ends the loan.
+        unsafe { self.enqueue(peer, question) }?;
+        self.outcome()?;
+        Ok((answer, self.connect(peer)?.link.take_passed()))
+    }
+
+    /// Maps the region of `peer` with the key `id`, if that is possible.
+    pub fn view(&mut self, peer: Peer, id: u64) -> Result<Option<Arc<View>>> {
+        if !self.domain.0.table.mapping || self.connect(peer)?.link.is_only_path() {
+            return Ok(None);
+        }
+        let (mapping, file) = self.ask::<Mapping>(peer, MAP, id)?;
+        let key = Key::unpack(&mapping.key)?;
+        let view = arrived(file).and_then(|it| View::map(&it, key, mapping.skip.get() as usize));
+        let explain = |cause| {
+            warn_once!("cannot map a region of {peer}, so it is reached more slowly: {cause}");
+        };
+        Ok(view.map(Arc::new).map_err(explain).ok())
+    }
+
+    pub fn check(&mut self, peer: Peer) -> Result<()> {
+        if self.connect(peer)?.link.is_hung_up() {
+            self.lose(peer, &io::ErrorKind::UnexpectedEof.into());
+        }
+        self.connect(peer).map(drop)
+    }
+
+    #[inline]
+    fn connect(&mut self, peer: Peer) -> Result<&mut Connection> {
+        if let None | Some(Slot::Unused) = self.slots.get(peer.index()) {
+            self.open(peer)?;
+        }
+        match &mut self.slots[peer.index()] {
+            Slot::Open(connection) => Ok(connection),
+            Slot::Lost(error) => Err(error.clone()),
+            Slot::Unused => unreachable!("the slot was just opened"),
+        }
+    }
+
+    #[cold]
+    fn open(&mut self, peer: Peer) -> Result<()> {
+        self.sweep();
+        let channel = self.domain.0.service.open_channel(peer, None)?;
+        let link = Link::new(peer, channel.socket, channel.local);
+        self.slots.resize_with(self.slots.len().max(peer.index() + 1), Slot::default);
+        self.slots[peer.index()] = Slot::Open(Connection { link, shortcut: Shortcut::None }.into());
+        if channel.local {
+            let (welcome, file) = self.ask(peer, HELLO, 0)?;
+            self.connect(peer)?.shortcut = self.shortcut(welcome, file, channel.process);
+        }
+        Ok(())
+    }
+
+    fn shortcut(&self, welcome: Welcome, file: Option<Descriptor>, id: Option<u32>) -> Shortcut {
+        if self.domain.0.table.mapping && welcome.identity == self.domain.0.table.identity {
+            return Shortcut::Own;
+        }
+        let seat = welcome.seat.get() as usize;
+        let board = match arrived(file).and_then(|file| Board::map(&file)) {
+            // The peer has said why.
+            _ if seat >= SEATS => return Shortcut::None,
+            Ok(board) => board,
+            Err(cause) => {
+                warn_once!("cannot map a local peer's keys, so it is reached more slowly: {cause}");
+                return Shortcut::None;
+            }
+        };
+        let slower = "puts and gets on registered memory go through the target's service thread";
+        if !self.domain.0.cross_memory {
+            static EXPLAINED: Once = Once::new();
+            EXPLAINED.call_once(|| info!("HALYARD_SHM_CMA is off, so {slower}"));
+        } else if id.is_none() {
+            warn_once!("a local peer is in another PID namespace, so {slower}");
+        }
+        let id = id.filter(|_| self.domain.0.cross_memory);
+        let process = id.map(|id| Process { id, canary: welcome.canary.get() });
+        Shortcut::Neighbour(Neighbour::new(board, seat, process))
+    }
+
+    /// Closes connections to dead peers, often enough that a long-lived context does not fill up
+    /// with them and rarely enough to cost each new connection a constant.
+    fn sweep(&mut self) {
+        if self.until_sweep == 0 {
+            for peer in (0..self.slots.len() as u32).map(Peer::from_number) {
+                let open = self.link(peer).is_some() && self.check(peer).is_ok();
+                self.until_sweep += usize::from(open);
+            }
+        }
+        self.until_sweep = self.until_sweep.saturating_sub(1);
+    }
+
+    fn link(&self, peer: Peer) -> Option<&Link> {
+        match self.slots.get(peer.index())? {
+            Slot::Open(connection) => Some(&connection.link),
+            _ => None,
+        }
+    }
+
+    fn busy_links(&self) -> impl Iterator<Item = &Link> {
+        self.busy.iter().filter_map(|&peer| self.link(peer))
+    }
+
+    #[cold]
+    fn lose(&mut self, peer: Peer, cause: &io::Error) {
+        let error = link::loss(&self.domain.0.service.describe(peer), cause);
+        let lost = Slot::Lost(error.clone());
+        if let Slot::Open(connection) = std::mem::replace(&mut self.slots[peer.index()], lost) {
+            connection.link.fail(&error, &mut self.reports);
+        }
+        self.busy.retain(|&other| other != peer);
+    }
+
+    pub fn progress(&mut self) -> bool {
+        let mut moved = false;
+        // Backwards, since each step may remove its own peer.
+        for index in (0..self.busy.len()).rev() {
+            let peer = self.busy[index];
+            let Slot::Open(connection) = &mut self.slots[peer.index()] else { continue };
+            match connection.link.advance(&mut self.reports) {
+                Ok(false) => continue,
+                Ok(true) if connection.link.pending() == 0 => _ = self.busy.swap_remove(index),
+                Ok(true) => {}
+                Err(cause) => self.lose(peer, &cause),
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    /// Waits until each link is idle or `settled`.
+    #[inline]
+    pub fn settle(&mut self, settled: impl Fn(&Link) -> bool) {
+        if !self.is_idle() {
+            self.wait(&settled, None);
+        }
+    }
+
+    fn wait(&mut self, settled: &dyn Fn(&Link) -> bool, deadline: Option<Instant>) {
+        let mut yields = 0;
+        while !self.busy_links().all(settled) && deadline.is_none_or(|it| Instant::now() < it) {
+            if self.progress() {
+                yields = 0;
+            } else if yields < YIELDS {
+                yields += 1;
+                thread::yield_now();
+            } else {
+                let mut links: Vec<_> = self.busy_links().map(Link::interest).collect();
+                // SAFETY: the list is that long.
+                unsafe { libc::poll(links.as_mut_ptr(), links.len() as _, NAP_MILLISECONDS) };
+            }
+        }
+    }
+}
+
+impl Drop for Router {
+    fn drop(&mut self) {
+        self.wait(&|_| false, Instant::now().checked_add(self.domain.0.close_timeout));
+        if let Some(peer) = self.busy.first() {
+            warn_once!("closed a context with operations to {peer} pending: it does not answer");
+        }
+    }
+}
+
+fn arrived(file: Option<Descriptor>) -> io::Result<Descriptor> {
+    file.ok_or_else(|| io::Error::other("no descriptor arrived; check the limit on open files"))
+}

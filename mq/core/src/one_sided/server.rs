@@ -1,0 +1,166 @@
+//! The target's end of a channel: carries out requests on the service thread.
+//!
+//! It never waits, does a bounded amount of work in each turn, and holds a region only while it
+//! copies one chunk. A peer that does not read its replies holds up nobody but itself.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::ptr;
+use std::sync::Arc;
+
+use halyard_config::warn_once;
+use halyard_hal::{Descriptor, Span, cpu};
+use nix::sys::socket::{Shutdown, shutdown};
+use zerocopy::IntoBytes;
+
+use super::action::Action;
+use super::key::{Access, Refusal, Verdict};
+use super::stream::Stream;
+use super::table::{Entry, Table};
+use super::wire::{CHUNK, Mapping, Reply, Request, Task, Welcome};
+use crate::service::{Channel, Next, Served};
+
+/// The bytes that one turn may fetch, before other channels have theirs.
+const TURN_BYTES: usize = 16 * CHUNK;
+
+pub(super) struct Server {
+    table: Arc<Table>,
+    stream: Stream,
+    /// Whether descriptors may go to the peer.
+    local: bool,
+    seat: Option<usize>,
+    /// The fate of the last request, which a chained one shares.
+    refused: Option<Refusal>,
+    /// Whether whole requests may be left in the stream.
+    behind: bool,
+}
+
+impl Server {
+    pub fn new(table: Arc<Table>, channel: Channel) -> Self {
+        let (stream, local) = (Stream::new(channel.socket), channel.local);
+        Self { table, stream, local, seat: None, refused: None, behind: false }
+    }
+
+    fn turn(&mut self) -> io::Result<Next> {
+        if self.behind {
+            self.stream.flush()?;
+        } else {
+            self.stream.receive()?;
+            // Only replies carry descriptors.
+            self.stream.passed = None;
+        }
+        let mut fetched = 0;
+        loop {
+            self.behind = self.stream.is_congested() || fetched >= TURN_BYTES;
+            let Some(request) = self.stream.peek::<Request>().filter(|_| !self.behind) else {
+                break;
+            };
+            let task = request.task().ok_or(io::ErrorKind::InvalidData)?;
+            let carried = if let Task::Put(_, length) = task { length } else { 0 };
+            let Some(payload) = self.stream.take::<Request>(carried) else { break };
+            fetched += if let Task::Get(_, length) = task { length } else { 0 };
+            let outcome = match self.refused.filter(|_| request.is_chained()) {
+                Some(refusal) => Err(refusal),
+                None => self.serve(task, payload, request.is_chained()),
+            };
+            self.refused = outcome.as_ref().err().copied();
+            outcome.unwrap_or_else(|refusal| self.reply(refusal as u32, 0, Span::of(&[])))?;
+        }
+        self.stream.flush()?;
+        Ok(match (self.behind, self.stream.is_flushed()) {
+            (true, _) => Next::Write,
+            // Puts must go on landing while their sender is too busy to read what became of them.
+            (false, false) => Next::ReadOrWrite,
+            (false, true) => Next::Read,
+        })
+    }
+
+    /// Carries out `task` and replies, unless it is refused.
+    fn serve(&mut self, task: Task, payload: Span, chained: bool) -> Verdict<io::Result<()>> {
+        let nothing = Span::of(&[]);
+        Ok(match task {
+            Task::Hello => self.welcome(),
+            Task::Map(id) => self.describe(&*self.table.find(id)?),
+            Task::Put(access, length) => {
+                let entry = self.table.find(access.key)?;
+                // A put that runs into a hole must be refused before its first chunk lands.
+                let whole = entry.span.address().is_null() && !chained;
+                let length = if whole { access.length as usize } else { length };
+                let target = entry.reach(entry.key, access, length)?;
+                // SAFETY: the entry is held and admits it, and the payload is in the inbox.
+                unsafe { Action::Put(payload).apply(target) };
+                self.reply(0, 0, nothing)
+            }
+            Task::Get(access, length) => {
+                let (_held, source) = self.reach(access, length)?;
+                self.reply(0, 0, Span::new(source, length))
+            }
+            Task::Atomic(access, atomic) => {
+                let (_held, word) = self.reach(access, atomic.width())?;
+                // SAFETY: the entry is held and admits it.
+                let earlier = unsafe { atomic.run(word) };
+                self.reply(0, earlier, nothing)
+            }
+        })
+    }
+
+    fn reach(&self, access: Access, length: usize) -> Verdict<(Arc<Entry>, *mut u8)> {
+        let entry = self.table.find(access.key)?;
+        entry.reach(entry.key, access, length).map(|pointer| (entry, pointer))
+    }
+
+    fn reply(&mut self, refusal: u32, value: u64, payload: Span) -> io::Result<()> {
+        let reply = Reply::new(refusal, payload.len(), value);
+        // SAFETY: each caller holds what it passes.
+        unsafe { self.stream.push(reply.as_bytes(), payload) }
+    }
+
+    fn answer(&mut self, answer: &[u8], file: Option<&Descriptor>) -> io::Result<()> {
+        match file.filter(|_| self.local) {
+            Some(file) => self.stream.pass(Reply::new(0, answer.len(), 0).as_bytes(), answer, file),
+            None => self.reply(0, 0, Span::of(answer)),
+        }
+    }
+
+    fn welcome(&mut self) -> io::Result<()> {
+        let table = self.table.clone();
+        if self.local && self.seat.is_none() {
+            self.seat = table.seat(&self.stream.socket);
+        }
+        let showcase = self.seat.and_then(|_| table.showcase());
+        let welcome = Welcome {
+            identity: table.identity.into(),
+            canary: (showcase.map_or(ptr::null_mut(), |it| it.canary.start()) as u64).into(),
+            seat: self.seat.map_or(u64::MAX, |seat| seat as u64).into(),
+        };
+        self.answer(welcome.as_bytes(), showcase.map(|showcase| &showcase.file))
+    }
+
+    fn describe(&mut self, entry: &Entry) -> io::Result<()> {
+        let skip = entry.span.address().addr() % cpu::page_size();
+        let mapping = Mapping { key: entry.key.pack(), skip: (skip as u64).into() };
+        let segment = entry.memory.segment().filter(|_| entry.key.mappable);
+        self.answer(mapping.as_bytes(), segment.map(|segment| &segment.file))
+    }
+}
+
+impl Served for Server {
+    fn ready(&mut self) -> Next {
+        self.turn().unwrap_or_else(|cause| {
+            if cause.kind() == io::ErrorKind::InvalidData {
+                warn_once!("dropped a peer's one-sided channel, whose request made no sense");
+            }
+            Next::Close
+        })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Some(seat) = self.seat {
+            self.table.unseat(seat);
+            // A seat that is still held keeps the socket open, but nobody will answer on it.
+            let _ = shutdown(self.stream.socket.as_raw_fd(), Shutdown::Write);
+        }
+    }
+}
