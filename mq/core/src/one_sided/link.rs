@@ -206,7 +206,9 @@ impl Link {
                     operation.failure.get_or_insert_with(|| refusal.explain(self.peer, access));
                 }
                 // SAFETY: `start`'s caller lends the result's place until completion.
-                (None, Action::Atomic(it, result)) => unsafe { it.deliver(reply.value.get(), result) },
+                (None, Action::Atomic(it, result)) => unsafe {
+                    it.deliver(reply.value.get(), result)
+                },
                 // SAFETY: likewise, and the payload is as long as `into`.
                 (None, _) => unsafe { Action::Get(into).apply(payload.address()) },
             }
@@ -230,6 +232,8 @@ pub(super) fn loss(peer: &str, cause: &io::Error) -> Error {
         UnexpectedEof | BrokenPipe | ConnectionReset => {
             Error::new(ErrorKind::PeerLost, format_args!("{peer} died or closed its endpoint"))
         }
-        _ => Error::new(ErrorKind::PeerLost, format_args!("lost the connection to {peer}: {cause}")),
+        _ => {
+            Error::new(ErrorKind::PeerLost, format_args!("lost the connection to {peer}: {cause}"))
+        }
     }
 }

@@ -144,7 +144,9 @@ impl Router {
                 Ok(Attempt::Done(Path::Mapped))
             }),
             // SAFETY: the caller's promise.
-            Shortcut::Neighbour(neighbour) => unsafe { neighbour.attempt(access, &action, may_map) },
+            Shortcut::Neighbour(neighbour) => unsafe {
+                neighbour.attempt(access, &action, may_map)
+            },
         };
         match attempt.map_err(|refusal| refusal.explain(peer, access))? {
             Attempt::Done(path) => Ok(Some(path)),

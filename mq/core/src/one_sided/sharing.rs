@@ -124,7 +124,8 @@ impl Moved {
             let hole = lseek(file, data, Whence::SeekHole)?;
             let into = copy.0.part(data as usize, (hole - data) as usize);
             // SAFETY: `into` is inside the new mapping.
-            match unsafe { libc::pread(file.as_raw_fd(), into.address().cast(), into.len(), data) } {
+            match unsafe { libc::pread(file.as_raw_fd(), into.address().cast(), into.len(), data) }
+            {
                 0 => break,
                 ..0 => return Err(io::Error::last_os_error()),
                 read => offset = data + read as libc::off_t,
@@ -153,7 +154,9 @@ extern "C" fn in_child() {
     for (copy, place) in COPIES.try_with(RefCell::take).unwrap_or_default() {
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         // SAFETY: the copy holds what the place did at the fork, and this is the only thread.
-        unsafe { libc::mremap(copy.start().cast(), place.len(), place.len(), flags, place.address()) };
+        unsafe {
+            libc::mremap(copy.start().cast(), place.len(), place.len(), flags, place.address())
+        };
         mem::forget(copy);
     }
 }

@@ -172,7 +172,8 @@ impl Table {
         self.state.lock().entries.remove(&id);
 
         let mut pause = Pause::default();
-        while Arc::strong_count(entry) > 1 || listed.is_some_and(|(it, _)| self.is_claimed(it, id)) {
+        while Arc::strong_count(entry) > 1 || listed.is_some_and(|(it, _)| self.is_claimed(it, id))
+        {
             pause.once();
         }
         // Pairs with the release in each drop of the entry: their stores precede our caller's.
@@ -199,7 +200,9 @@ impl Table {
         let seats = &mut self.state.lock().seats;
         let seat = seats.iter().position(Option::is_none).unwrap_or(seats.len());
         if seat == SEATS {
-            warn_once!("over {SEATS} local contexts use this endpoint; the rest take a slower path");
+            warn_once!(
+                "over {SEATS} local contexts use this endpoint; the rest take a slower path"
+            );
             return None;
         }
         seats.resize(seats.len().max(seat + 1), None);

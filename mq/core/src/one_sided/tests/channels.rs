@@ -67,7 +67,10 @@ fn a_peer_that_stalls_holds_up_neither_others_nor_deregistration() {
         deaf.read_exact(&mut [0]).unwrap();
         halting.write_all(&request.as_bytes()[..11]).unwrap();
         for round in 0..100u64 {
-            assert_eq!(pair.context.fetch_atomic(pair.names.at(0), Atomic::Add(1)).ok(), Some(round));
+            assert_eq!(
+                pair.context.fetch_atomic(pair.names.at(0), Atomic::Add(1)).ok(),
+                Some(round)
+            );
         }
         drop(pair.window);
         // Most of the gets were still waiting, with no reply stored up for them.

@@ -41,12 +41,14 @@ fn no_put_lands_after_deregistration_returns() {
         let (memory, source) = (pages(LENGTH), vec![1; LENGTH]);
         for _ in 0..8 {
             // SAFETY: the pages outlive the region.
-            let region = unsafe { pair.target.domain.register(memory.0, Options::default()) }.unwrap();
+            let region =
+                unsafe { pair.target.domain.register(memory.0, Options::default()) }.unwrap();
             let Pair { context, names, .. } = &mut pair;
             names.remote = context.attach(names.remote.peer(), &region.key()).unwrap();
             thread::scope(|scope| {
                 scope.spawn(|| {
-                    let mut put = || context.put(names.at(0), &source).and_then(|()| context.quiet());
+                    let mut put =
+                        || context.put(names.at(0), &source).and_then(|()| context.quiet());
                     let error = std::iter::repeat_with(&mut put).find_map(Result::err).unwrap();
                     assert_says(&error, ErrorKind::Access, "deregistered");
                 });

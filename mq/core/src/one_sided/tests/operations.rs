@@ -5,26 +5,30 @@ use super::*;
 #[test]
 fn puts_and_gets_of_every_size_move_exactly_their_bytes() {
     const LENGTH: usize = 20 * CHUNK;
-    each_pair(LENGTH, Options::default(), |Pair { mut context, names, window, origin, target: _t }| {
-        let mut model = vec![0; LENGTH];
-        let sizes = [0, 1, 2, 4, 8, 9, 65, 4097, CHUNK - 1, CHUNK, CHUNK + 1, LENGTH - 8];
-        for (seed, size) in sizes.into_iter().enumerate() {
-            for offset in [8, 3] {
-                let bytes = pattern(size, seed + offset);
-                context.put(names.at(offset), &bytes).unwrap();
-                context.quiet().unwrap();
-                model[offset..][..size].copy_from_slice(&bytes);
-                assert!(window.contents() == model, "put of {size}");
-                let mut fetched = vec![0; size];
-                context.get(names.at(offset), &mut fetched).unwrap();
-                assert!(fetched == bytes, "get of {size}");
+    each_pair(
+        LENGTH,
+        Options::default(),
+        |Pair { mut context, names, window, origin, target: _t }| {
+            let mut model = vec![0; LENGTH];
+            let sizes = [0, 1, 2, 4, 8, 9, 65, 4097, CHUNK - 1, CHUNK, CHUNK + 1, LENGTH - 8];
+            for (seed, size) in sizes.into_iter().enumerate() {
+                for offset in [8, 3] {
+                    let bytes = pattern(size, seed + offset);
+                    context.put(names.at(offset), &bytes).unwrap();
+                    context.quiet().unwrap();
+                    model[offset..][..size].copy_from_slice(&bytes);
+                    assert!(window.contents() == model, "put of {size}");
+                    let mut fetched = vec![0; size];
+                    context.get(names.at(offset), &mut fetched).unwrap();
+                    assert!(fetched == bytes, "get of {size}");
+                }
             }
-        }
-        let bytes = 4 * sizes.iter().sum::<usize>() as u64;
-        let traffic = Traffic { operations: 4 * sizes.len() as u64, bytes };
-        assert_eq!(origin.domain.traffic(origin.way.of_copies()), traffic);
-        origin.assert_took(&[origin.way.of_copies()]);
-    });
+            let bytes = 4 * sizes.iter().sum::<usize>() as u64;
+            let traffic = Traffic { operations: 4 * sizes.len() as u64, bytes };
+            assert_eq!(origin.domain.traffic(origin.way.of_copies()), traffic);
+            origin.assert_took(&[origin.way.of_copies()]);
+        },
+    );
 }
 
 fn run_each_atomic<W: Word + From<u8> + PartialEq + std::fmt::Debug>(pair: &mut Pair, top: W) {
@@ -43,7 +47,10 @@ fn run_each_atomic<W: Word + From<u8> + PartialEq + std::fmt::Debug>(pair: &mut 
         let mut earlier = w(0);
         for (operation, later) in steps {
             if fetching {
-                assert_eq!(pair.context.fetch_atomic(pair.names.at(8), operation).unwrap(), earlier);
+                assert_eq!(
+                    pair.context.fetch_atomic(pair.names.at(8), operation).unwrap(),
+                    earlier
+                );
             } else {
                 pair.context.atomic(pair.names.at(8), operation).unwrap();
                 pair.context.quiet().unwrap();
@@ -76,7 +83,9 @@ fn nonblocking_operations_complete_once_by_word_and_counter() {
             let source = (index as u64).to_ne_bytes();
             // SAFETY: the source is short, and the ticket is left alone until the wait.
             unsafe {
-                context.start_put(names.at(8 + 8 * index), Span::of(&source), notify(index)).unwrap();
+                context
+                    .start_put(names.at(8 + 8 * index), Span::of(&source), notify(index))
+                    .unwrap();
                 context.start_atomic(names.at(0), Atomic::Add(1), ticket, notify(COUNT + index))
             }
             .unwrap();
@@ -85,14 +94,16 @@ fn nonblocking_operations_complete_once_by_word_and_counter() {
         for (index, into) in fetched.iter_mut().enumerate() {
             let silent = Notify::failure(u64::MAX).counting(&counter);
             // SAFETY: `into` is left alone until the wait.
-            unsafe { context.start_get(names.at(8 + 8 * index), Span::of_mut(into), silent) }.unwrap();
+            unsafe { context.start_get(names.at(8 + 8 * index), Span::of_mut(into), silent) }
+                .unwrap();
         }
         context.wait_until(None, soon(), || counter.done() == 3 * COUNT as u64).unwrap();
         assert!(context.is_idle() && counter.failed() == 0);
         assert!(tickets.into_iter().eq(0..COUNT as u64));
         assert!(fetched.into_iter().map(u64::from_ne_bytes).eq(0..COUNT as u64));
         let completions = std::iter::from_fn(|| context.next_completion());
-        let mut words: Vec<_> = completions.map(|it| it.result.map(|()| it.context).unwrap()).collect();
+        let mut words: Vec<_> =
+            completions.map(|it| it.result.map(|()| it.context).unwrap()).collect();
         words.sort();
         assert!(words.into_iter().eq(0..2 * COUNT as u64));
     });
@@ -125,7 +136,9 @@ fn a_signal_is_never_seen_before_its_data() {
         let mut waiter = pair.target.domain.context();
         for round in 1..30 {
             let bytes = pattern(LENGTH, round as usize);
-            pair.context.put_signal(pair.names.at(0), &bytes, signal.at(0), Atomic::Add(1)).unwrap();
+            pair.context
+                .put_signal(pair.names.at(0), &bytes, signal.at(0), Atomic::Add(1))
+                .unwrap();
             let raised = || flag.atomic(0, Atomic::<u64>::Load).unwrap() == round;
             waiter.wait_until(None, soon(), raised).unwrap();
             assert!(pair.window.contents() == bytes);
@@ -161,7 +174,8 @@ fn dropping_a_context_completes_what_it_started() {
     each_pair(4 << 20, Options::default(), |mut pair| {
         let bytes = pattern(4 << 20, 0);
         // SAFETY: `bytes` outlives the context.
-        unsafe { pair.context.start_put(pair.names.at(0), Span::of(&bytes), Notify::NONE) }.unwrap();
+        unsafe { pair.context.start_put(pair.names.at(0), Span::of(&bytes), Notify::NONE) }
+            .unwrap();
         drop(pair.context);
         assert!(pair.window.contents() == bytes);
     });
@@ -182,17 +196,21 @@ fn a_chosen_key_takes_offsets_and_is_refused_twice() {
 
 #[test]
 fn only_a_mapped_region_has_a_pointer_and_it_outlives_the_owner() {
-    each_pair(8, Options::default().alignment(1 << 22), |Pair { names, window, target, .. }| {
-        assert_eq!(names.remote.pointer().is_some(), target.way == Way::Mapped);
-        let Some(pointer) = names.remote.pointer() else { return };
-        assert!(window.region.span().address().addr().is_multiple_of(1 << 22));
-        // SAFETY: the remote is alive, and the region has 8 bytes.
-        let store = |value: u64| unsafe { pointer.cast().write_volatile(value) };
-        store(u64::MAX);
-        assert_eq!(window.contents(), [255; 8]);
-        drop((window, target));
-        store(1);
-    });
+    each_pair(
+        8,
+        Options::default().alignment(1 << 22),
+        |Pair { names, window, target, .. }| {
+            assert_eq!(names.remote.pointer().is_some(), target.way == Way::Mapped);
+            let Some(pointer) = names.remote.pointer() else { return };
+            assert!(window.region.span().address().addr().is_multiple_of(1 << 22));
+            // SAFETY: the remote is alive, and the region has 8 bytes.
+            let store = |value: u64| unsafe { pointer.cast().write_volatile(value) };
+            store(u64::MAX);
+            assert_eq!(window.contents(), [255; 8]);
+            drop((window, target));
+            store(1);
+        },
+    );
 }
 
 #[test]
