@@ -58,6 +58,15 @@ test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
 	@MAKE="$(MAKE)" tools/run-suites.sh $(or $(SUITE),$(SUITES))
 
+run: setup-openmpi stage
+	$(firstword $(shell command -v mpicc.openmpi) mpicc) -O2 tools/tour.c -o "$(TARGET)/tour"
+	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 "$(STAGE)/bin/halyard" exec --report -- \
+		$(firstword $(shell command -v mpirun.openmpi) mpirun) --oversubscribe -n 2 "$(TARGET)/tour"
+
+# ARGS picks what to measure; ARGS=--help says how.
+bench: setup-openmpi setup-ompi5 setup-mpich setup-impi setup-netpipe stage
+	$(CARGO) run --quiet -p halyard-compare -- --output "$(TARGET)/bench" $(ARGS)
+
 clean:
 	$(CARGO) clean
 

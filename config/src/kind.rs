@@ -216,3 +216,13 @@ impl Kind for Path {
         "a path".into()
     }
 }
+
+/// Reads a size as the settings do: `65536`, `0x10000`, `64K` or `64 KiB`.
+pub fn parse_size(text: &str) -> Option<usize> {
+    Size(0..=usize::MAX).parse(text.trim())
+}
+
+/// Shows a size as the settings do, in the largest unit that divides it: `64K`.
+pub fn format_size(size: usize) -> String {
+    Size(0..=usize::MAX).show(&size)
+}

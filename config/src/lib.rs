@@ -20,5 +20,6 @@ mod table;
 
 pub use backends::Backends;
 pub use error::Error;
+pub use kind::{format_size, parse_size};
 pub use row::{Entry, Origin};
 pub use table::{LockPolicy, Settings};

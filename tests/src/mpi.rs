@@ -98,8 +98,13 @@ impl Mpi {
 
     /// Builds the MPI program `source`, a path in the repository.
     pub fn compile(self, source: &str) -> PathBuf {
+        self.compile_with(source, &[])
+    }
+
+    /// The same, with more `flags` for the compiler.
+    pub fn compile_with(self, source: &str, flags: &[&str]) -> PathBuf {
         let search = format!("-Wl,-rpath-link,{}/lib", self.prefix().display());
-        compile(self.compiler("mpicc"), source, &[search])
+        compile(self.compiler("mpicc"), source, &[flags, &[&search]].concat())
     }
 
     /// A job of `ranks` on this machine.
@@ -158,6 +163,13 @@ impl Job {
     /// Replaces the usual [`DEADLINE`].
     pub fn within(self, limit: Duration) -> Self {
         Self { limit, ..self }
+    }
+
+    /// The launcher's command, still without a program, for a caller that runs it and sets
+    /// `HALYARD_STATS` itself.
+    pub fn into_command(mut self) -> Command {
+        self.command.env_remove("HALYARD_STATS");
+        self.command
     }
 
     /// Runs `program` on every rank, to the job's end, good or bad.

@@ -55,6 +55,11 @@ impl Running {
         Pid::from_raw(self.child.id() as i32)
     }
 
+    /// Whether the command has exited.
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     /// Waits until standard output has a whole line that holds `text`, and returns that line.
     pub fn wait_for_line(&mut self, text: &str) -> String {
         self.poll(DEADLINE, |running| {
@@ -90,7 +95,7 @@ impl Running {
     }
 
     fn stop(&mut self) -> ExitStatus {
-        if self.child.try_wait().unwrap().is_none() {
+        if !self.has_ended() {
             // MPI launchers put their ranks in groups of their own.
             for process in family(self.pid()) {
                 let _ = kill(process, Signal::SIGKILL);
