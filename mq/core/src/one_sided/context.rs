@@ -18,10 +18,10 @@ use super::{Atomic, Completion, Domain, Key, Location, Notify, Pause, Remote, Wo
 /// Operations are unordered, except by [`fence`](Self::fence), [`quiet`](Self::quiet) and signals,
 /// and except that atomics on one region take effect in the order of their calls.
 ///
-/// A call that returns `Err` started nothing. A call waits for the target's service thread, never
-/// for its program, when it is the first to a peer or when that peer has
-/// [`MAX_PENDING`](Self::MAX_PENDING) operations pending. Dropping a context completes what is
-/// pending.
+/// A nonblocking call that returns `Err` leaves nothing pending and notifies nobody. It waits for
+/// the target's service thread, never for its program, when it is the first to a peer or when that
+/// peer has [`MAX_PENDING`](Self::MAX_PENDING) operations pending. Dropping a context completes
+/// what is pending.
 #[derive(Debug)]
 pub struct Context {
     router: Router,
