@@ -86,10 +86,8 @@ impl Settings {
             let locate = |error: Error| Error::new(format!("{origin}: {error}"));
             let Some((name, value)) = split_line(line).map_err(locate)? else { continue };
             match Row::named(name) {
-                Ok(row) if row.field == "config_file" => {
-                    let problem = "HALYARD_CONFIG_FILE can only be set in the environment";
-                    return Err(locate(Error::new(problem.into())));
-                }
+                // `halyard config` lists it, but it is too late for a file to name another.
+                Ok(row) if row.field == "config_file" => {}
                 Ok(row) => self.assign(row, value, origin.clone()).map_err(locate)?,
                 Err(error) => unknown.push(locate(error)),
             }

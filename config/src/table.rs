@@ -19,7 +19,7 @@ settings! {
     log: Level = "warn", Choice(Level::NAMES);
     /// A directory where each process writes its counters, as one JSON file, when it closes.
     stats: Option<PathBuf> = "", Path;
-    /// The site file, with one `NAME = value` on each line. The environment overrides it.
+    /// The site file, with one `NAME = value` on each line. Only the environment can name it.
     config_file: Option<PathBuf> = "/etc/halyard.conf", Path;
     /// The lock around an endpoint that threads may share. `auto` follows the thread level that the
     /// program asked for, and `debug` checks the lock's owner.

@@ -37,7 +37,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         };
         println!("{:#}", json!(entries.into_iter().map(describe).collect::<Map<_, _>>()));
     } else {
-        // The listing is itself a valid site file, but for the line that names that file.
+        // The listing is itself a valid site file.
         for Entry { name, value, origin, accepts, help, .. } in entries {
             print_comment(&format!("{help} Accepts {accepts}."));
             println!("{:<48} # {origin}\n", format!("{name}={value}"));

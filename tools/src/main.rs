@@ -5,6 +5,7 @@ mod env;
 mod exec;
 mod mpi;
 mod route;
+mod run;
 mod traffic;
 
 use std::process::ExitCode;
@@ -20,6 +21,8 @@ enum Command {
     Exec(exec::Arguments),
     /// Print those settings, for job scripts, srun and module files
     Env(env::Arguments),
+    /// Start local ranks of a Halyard or OpenSHMEM program
+    Run(run::Arguments),
     /// List every setting with its value, origin and help
     Config(config::Arguments),
 }
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Exec(arguments) => exec::main(arguments),
         Command::Env(arguments) => env::main(arguments),
+        Command::Run(arguments) => run::main(arguments),
         Command::Config(arguments) => config::main(arguments),
     };
     outcome.unwrap_or_else(|error| {
