@@ -113,11 +113,7 @@ pub trait Endpoint: Send {
     /// Sends a frame, or returns `false` if there is no room now.
     #[inline]
     fn send(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> bool {
-        self.send_with(peer, header, payload.len(), |room| {
-            // SAFETY: `room` is exclusive and writable.
-            unsafe { payload.copy_to_span(Span::new(room.as_mut_ptr().cast(), room.len())) };
-            payload.len()
-        })
+        self.send_with(peer, header, payload.len(), |room| payload.write_to(room))
     }
 
     /// Delivers a bounded number of frames, and says whether anything happened.
@@ -131,12 +127,12 @@ pub trait Endpoint: Send {
     /// Copies from `address` in the peer's process into `local`, with no help from the peer.
     ///
     /// # Safety
-    /// `local` is writable.
+    /// `local` is writable, and the peer offered that many bytes at `address`.
     unsafe fn get(&mut self, _peer: Peer, _local: Span, _address: u64) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "this backend cannot read a peer's memory"))
     }
 
-    /// Asks to be woken by the next frame. A poll may follow at any time.
+    /// Asks to be woken by the next frame. The engine polls once more before it sleeps.
     fn arm(&mut self) -> Rest;
 
     /// Withdraws [`Endpoint::arm`], and clears the wake-ups that it caused.

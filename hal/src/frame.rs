@@ -1,6 +1,7 @@
 //! The unit that backends move: a small fixed header and a payload.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 
 use crate::{Span, cpu};
 
@@ -84,6 +85,14 @@ impl Payload<'_> {
     pub fn copy_to(self, bytes: &mut [u8]) {
         // SAFETY: an exclusive slice is writable and overlaps nothing.
         unsafe { self.copy_to_span(Span::of_mut(bytes)) }
+    }
+
+    /// Copies as many bytes as fit into `room`, and says how many.
+    #[inline(always)]
+    pub fn write_to(self, room: &mut [MaybeUninit<u8>]) -> usize {
+        // SAFETY: an exclusive slice is writable and overlaps nothing.
+        unsafe { self.copy_to_span(Span::new(room.as_mut_ptr().cast(), room.len())) };
+        self.length.min(room.len())
     }
 
     /// Appends the bytes to `bytes`.
