@@ -107,7 +107,6 @@ pub trait Packer: Send {
 }
 
 /// What a send reads or a receive fills.
-#[non_exhaustive]
 pub enum Buffer {
     /// Contiguous bytes.
     Span(Span),

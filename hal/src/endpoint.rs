@@ -44,8 +44,11 @@ pub struct Reach {
     pub max_payload: usize,
     /// The longest message worth sending before its receive is known to be posted.
     pub eager_limit: usize,
-    /// Whether [`Endpoint::get`] may work.
-    pub get: bool,
+    /// The shortest piece worth cutting from a message so that both ends copy at once. Where
+    /// cutting gains nothing, this is `max_payload`.
+    pub min_piece: usize,
+    /// The longest message for which one [`Endpoint::get`] beats frames; 0 if there is no `get`.
+    pub get_limit: usize,
 }
 
 /// Whether a poll should deliver more.

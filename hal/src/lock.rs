@@ -226,6 +226,7 @@ macro_rules! with_policy {
 
 // SAFETY: each method forwards to one lock, which never changes.
 unsafe impl RawMutex for AnyLock {
+    #[allow(clippy::declare_interior_mutable_const, reason = "the trait asks for it")]
     const INIT: Self = Self::mutex();
     type GuardMarker = GuardNoSend;
 

@@ -18,7 +18,8 @@ impl Peer {
     /// The peer with this number. Calls refuse one that the endpoint never gave out.
     #[inline]
     pub const fn from_number(number: u32) -> Self {
-        Self(number)
+        // No peer has the number `LIMIT`, so a larger one cannot pass for another.
+        Self(if number < Self::LIMIT { number } else { Self::LIMIT })
     }
 
     /// The peer's number.

@@ -1,0 +1,150 @@
+//! The receiver's side of its mailbox: it reads the inbox and the rings that are lent out.
+//!
+//! A ring is read only between the inbox markers that open and close it.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use halyard_hal::{Error, ErrorKind, Flow, Header, Payload, Peer, Sink};
+
+use crate::mailbox::{CLOSE_RING, INBOX, Mailbox, NOBODY, OPEN_RING, mark};
+use crate::ring::Consumer;
+
+/// Frames taken from one ring before the next has its turn.
+const BATCH: u32 = 64;
+
+pub struct Inbound {
+    lent: Vec<LentRing>,
+    inbox: Consumer,
+    mailbox: Mailbox,
+}
+
+struct LentRing {
+    consumer: Consumer,
+    sender: Peer,
+    index: usize,
+}
+
+impl Inbound {
+    pub fn new(mailbox: Mailbox) -> Self {
+        let lent = Vec::with_capacity(mailbox.shape().rings as usize);
+        Self { lent, inbox: Consumer::new(mailbox.ring(INBOX)), mailbox }
+    }
+
+    /// Delivers a batch from each ring, and says whether there was any. `room_made` hears of each
+    /// sender whose own ring has gained room.
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut impl Sink, mut room_made: impl FnMut(Peer)) -> bool {
+        let mut any = false;
+        // A pause ends one ring's batch, not the round: a busy ring must not starve the others.
+        for ring in &mut self.lent {
+            for _ in 0..BATCH {
+                let Some(flow) = ring.deliver(sink) else { break };
+                any = true;
+                if ring.consumer.report_if_due() {
+                    room_made(ring.sender);
+                }
+                if flow == Flow::Pause {
+                    break;
+                }
+            }
+        }
+        if self.inbox.peek().is_some() {
+            self.read_inbox(sink, BATCH, Flow::Pause);
+            any = true;
+        }
+        any
+    }
+
+    /// Delivers everything that `sender` had published before this call.
+    pub fn drain(&mut self, sender: Peer, sink: &mut impl Sink) {
+        let slots = self.mailbox.shape().slots;
+        self.read_inbox(sink, slots, Flow::Continue);
+        for ring in self.lent.iter_mut().filter(|ring| ring.sender == sender) {
+            ring.drain(sink, slots);
+        }
+    }
+
+    /// Takes back what `sender` holds. It must be drained, and must never write again.
+    pub fn reclaim(&mut self, sender: Peer) {
+        while let Some(at) = self.lent.iter().position(|ring| ring.sender == sender) {
+            self.lent.swap_remove(at).consumer.report();
+        }
+        // Not only those in `lent`: it may have died between taking a ring and saying so.
+        for (_, ring) in self.mailbox.lendable() {
+            _ = ring.writer().owner.compare_exchange(mark(sender), NOBODY, Release, Relaxed);
+        }
+        let inbox = self.mailbox.ring(INBOX);
+        if inbox.writer().owner.load(Relaxed) == mark(sender) {
+            // It died holding the lock, perhaps with a frame published that `produced` omits.
+            inbox.writer().produced.store(self.inbox.position().pack(), Relaxed);
+            inbox.writer().owner.store(NOBODY, Release);
+        }
+    }
+
+    /// Reads up to `limit` frames. `on_pause` is what to do when the sink asks for one.
+    #[inline(never)]
+    fn read_inbox(&mut self, sink: &mut impl Sink, limit: u32, on_pause: Flow) {
+        for _ in 0..limit {
+            let Some(control) = self.inbox.peek() else { return };
+            let sender = control.sender();
+            let (mut marker, mut flow) = (None, Flow::Continue);
+            self.inbox.pop(control, |header, payload| match header.kind {
+                OPEN_RING | CLOSE_RING => marker = Some(header),
+                _ => flow = deliver(sink, sender, header, payload),
+            });
+            self.inbox.report_if_due();
+            if marker.is_some_and(|marker| self.switch(sender, marker, sink).is_none()) {
+                corrupt(sink, sender);
+            }
+            if (flow, on_pause) == (Flow::Pause, Flow::Pause) {
+                return;
+            }
+        }
+    }
+
+    /// Acts on a marker, unless it names a ring that is not the sender's.
+    fn switch(&mut self, sender: Peer, marker: Header, sink: &mut impl Sink) -> Option<()> {
+        let (index, ring) = self.mailbox.lendable().find(|&(i, _)| i as u64 == marker.words[0])?;
+        (ring.writer().owner.load(Relaxed) == mark(sender)).then_some(())?;
+        match (marker.kind, self.lent.iter().position(|ring| ring.index == index)) {
+            (OPEN_RING, None) => {
+                self.lent.push(LentRing { consumer: Consumer::new(ring), sender, index });
+            }
+            (CLOSE_RING, Some(at)) => {
+                let mut closed = self.lent.swap_remove(at);
+                closed.drain(sink, ring.shape.slots);
+                closed.consumer.report();
+                ring.writer().owner.store(NOBODY, Release);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+}
+
+impl LentRing {
+    #[inline(always)]
+    fn deliver(&mut self, sink: &mut impl Sink) -> Option<Flow> {
+        let (control, sender) = (self.consumer.peek()?, self.sender);
+        Some(self.consumer.pop(control, |header, payload| deliver(sink, sender, header, payload)))
+    }
+
+    #[inline(never)]
+    fn drain(&mut self, sink: &mut impl Sink, slots: u32) {
+        _ = (0..slots).all(|_| self.deliver(sink).is_some());
+    }
+}
+
+#[inline(always)]
+fn deliver(sink: &mut impl Sink, from: Peer, header: Header, payload: Option<Payload<'_>>) -> Flow {
+    match payload {
+        Some(payload) if header.kind < Header::KINDS => sink.frame(from, header, payload),
+        _ => corrupt(sink, from),
+    }
+}
+
+#[cold]
+fn corrupt(sink: &mut impl Sink, sender: Peer) -> Flow {
+    sink.failed(sender, Error::new(ErrorKind::Protocol, "it wrote a corrupt shared-memory slot"));
+    Flow::Continue
+}

@@ -1,0 +1,224 @@
+//! The `shm` backend: frames between processes on one machine, through shared memory.
+//!
+//! Each endpoint owns a mailbox, which its peers map and write. A small frame is one cache line.
+
+mod inbound;
+mod link;
+mod mailbox;
+mod outbound;
+mod ring;
+mod segment;
+mod stores;
+mod sync;
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use halyard_config::Settings;
+use halyard_hal::{
+    Card, Contact, Endpoint, Error, ErrorKind, Header, Payload, Peer, Reach, Rest, Result, Sink,
+    Span,
+};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+
+use inbound::Inbound;
+use link::{Link, Socket};
+use mailbox::{Mailbox, Shape};
+use segment::Segment;
+use stores::Stores;
+
+/// Polls between two rounds of housekeeping.
+const TIDY_EVERY: u32 = 4096;
+
+/// See [`Reach::min_piece`].
+const MIN_PIECE: usize = 4 << 10;
+/// See [`Reach::get_limit`].
+const GET_LIMIT: usize = 32 << 10;
+
+/// One endpoint's mailbox, and its links to those of its peers.
+pub struct Shm {
+    links: Vec<Option<Box<Link>>>,
+    inbound: Inbound,
+    polls: u32,
+    /// The keys of `links`, for visiting them in turn.
+    attached: Vec<Peer>,
+    /// Detached peers that may still be writing, so that what they hold cannot be reused yet.
+    leaving: Vec<(Peer, Socket)>,
+    /// Links whose peer may miss our request for a wake-up.
+    unreliable_wakers: usize,
+    sockets: Epoll,
+    eager_limit: usize,
+    cross_memory_attach: bool,
+    card: Card,
+    mailbox: Mailbox,
+    /// After `inbound` and `mailbox`, which point into it.
+    segment: Segment,
+}
+
+impl Shm {
+    /// Makes an empty mailbox of the shape that `settings` give.
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let (segment, card) = Segment::create(Shape {
+            rings: settings.shm_rings as u32 + 1,
+            slots: settings.shm_ring_slots as u32,
+            bytes: settings.shm_ring_bytes as u32,
+        })?;
+        // SAFETY: the segment is kept for as long as the views.
+        let mailbox = unsafe { segment.mailbox() };
+        Ok(Self {
+            links: Vec::new(),
+            inbound: Inbound::new(mailbox),
+            polls: 0,
+            attached: Vec::new(),
+            leaving: Vec::new(),
+            unreliable_wakers: 0,
+            sockets: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+                .map_err(|cause| Error::system("create an epoll set", cause))?,
+            eager_limit: settings.shm_eager_limit,
+            cross_memory_attach: settings.shm_cma,
+            card,
+            mailbox,
+            segment,
+        })
+    }
+
+    #[inline(always)]
+    fn link(&mut self, peer: Peer) -> Option<&mut Link> {
+        self.links.get_mut(peer.index())?.as_deref_mut()
+    }
+
+    /// Looks at one link for an idle ring, and at leaving peers for any that have left.
+    #[cold]
+    fn tidy(&mut self, sink: &mut impl Sink) {
+        let turn = ((self.polls / TIDY_EVERY) as usize).checked_rem(self.attached.len());
+        if let Some(link) = turn.and_then(|turn| self.link(self.attached[turn])) {
+            link.return_idle_ring();
+        }
+        self.reclaim_from_departed(sink);
+    }
+
+    fn reclaim_from_departed(&mut self, sink: &mut impl Sink) {
+        for (peer, socket) in self.leaving.extract_if(.., |(_, socket)| socket.hung_up()) {
+            self.inbound.drain(peer, sink);
+            self.inbound.reclaim(peer);
+            _ = self.sockets.delete(&socket.0);
+        }
+    }
+}
+
+impl Endpoint for Shm {
+    fn card(&self) -> Card {
+        self.card.clone()
+    }
+
+    fn attach(&mut self, peer: Peer, contact: Contact) -> Result<Reach> {
+        let link = Link::new(contact)?;
+        // Edge-triggered, since a socket that has hung up stays readable.
+        let event =
+            EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, peer.number().into());
+        self.sockets
+            .add(&link.socket.0, event)
+            .map_err(|cause| Error::system("watch a peer", cause))?;
+        let reach = Reach {
+            max_payload: link.max_payload(),
+            eager_limit: self.eager_limit,
+            min_piece: link.max_payload().min(MIN_PIECE),
+            get_limit: if self.cross_memory_attach { GET_LIMIT } else { 0 },
+        };
+        self.unreliable_wakers += usize::from(!link.takes_barriers());
+        self.attached.push(peer);
+        self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
+        self.links[peer.index()] = Some(Box::new(link));
+        Ok(reach)
+    }
+
+    fn detach(&mut self, peer: Peer, sink: &mut impl Sink) {
+        self.inbound.drain(peer, sink);
+        if let Some(link) = self.links.get_mut(peer.index()).and_then(Option::take) {
+            self.unreliable_wakers -= usize::from(!link.takes_barriers());
+            self.attached.retain(|&other| other != peer);
+            self.leaving.push((peer, link.socket.clone()));
+            self.reclaim_from_departed(sink);
+        }
+    }
+
+    #[inline(always)]
+    fn send_with(
+        &mut self,
+        peer: Peer,
+        header: Header,
+        capacity: usize,
+        fill: impl FnOnce(&mut [MaybeUninit<u8>]) -> usize,
+    ) -> bool {
+        self.link(peer).is_some_and(|link| link.send_with(header, capacity, fill))
+    }
+
+    #[inline(always)]
+    fn send(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> bool {
+        let Some(link) = self.link(peer) else { return false };
+        if payload.len() >= Stores::WORTH_CHOOSING {
+            return link.send_long(header, payload);
+        }
+        link.send_with(header, payload.len(), move |room| payload.write_to(room))
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(TIDY_EVERY) {
+            self.tidy(sink);
+        }
+        let links = &self.links;
+        self.inbound.poll(sink, |sender| {
+            if let Some(Some(link)) = links.get(sender.index()) {
+                link.wake();
+            }
+        })
+    }
+
+    unsafe fn get(&mut self, peer: Peer, local: Span, address: u64) -> Result<()> {
+        let link = self.link(peer).ok_or_else(|| Error::new(ErrorKind::PeerLost, "it is gone"))?;
+        // SAFETY: the caller's promise.
+        unsafe { link.read(local, address) }.map_err(|cause| {
+            let reason = match cause.raw_os_error() {
+                _ if link.process.is_none() => "the peer is in another PID namespace".into(),
+                Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
+                    format!("{cause}; allow ptrace between the ranks, or set HALYARD_SHM_CMA=no")
+                }
+                _ => return Error::system("read a peer's memory", cause),
+            };
+            Error::new(
+                ErrorKind::Unsupported,
+                format_args!("cross-memory attach is refused: {reason}"),
+            )
+        })
+    }
+
+    fn arm(&mut self) -> Rest {
+        if !self.leaving.is_empty() {
+            // One of them may have died with the inbox locked: tidy in the poll that follows.
+            self.polls |= TIDY_EVERY - 1;
+        }
+        let reliable = self.mailbox.bell().arm() && self.unreliable_wakers == 0;
+        if reliable { Rest::UntilWoken } else { Rest::Timed }
+    }
+
+    fn disarm(&mut self) {
+        self.mailbox.bell().disarm();
+        let mut events = [EpollEvent::empty(); 16];
+        let ready = self.sockets.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+        for event in &events[..ready] {
+            if let Some(link) = self.link(Peer::from_number(event.data() as u32)) {
+                link.socket.clear();
+            }
+        }
+    }
+
+    fn wait_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.sockets.0.as_fd())
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
+        report("shared_bytes", self.segment.len() as u64);
+    }
+}

@@ -1,0 +1,128 @@
+//! All that ties us to one local peer: its mailbox, the socket that wakes it, and its process.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use halyard_hal::{Contact, Descriptor, Error, ErrorKind, Header, Payload, Result, Span};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{MsgFlags, recv, send};
+
+use crate::outbound::Outbound;
+use crate::segment::Segment;
+use crate::stores::Stores;
+
+pub struct Link {
+    outbound: Outbound,
+    stores: Stores,
+    pub socket: Socket,
+    pub process: Option<u32>,
+    /// After `outbound`, which points into it.
+    segment: Segment,
+}
+
+impl Link {
+    pub fn new(contact: Contact) -> Result<Self> {
+        let no_socket = || Error::new(ErrorKind::Unreachable, "shm reaches only other endpoints");
+        let socket = Socket(contact.socket.ok_or_else(no_socket)?);
+        let segment = Segment::open(&contact.card)?;
+        // SAFETY: the link keeps the segment for as long as the view.
+        let outbound = Outbound::new(unsafe { segment.mailbox() }, contact.known_as);
+        Ok(Self { outbound, stores: Stores::default(), socket, process: contact.process, segment })
+    }
+
+    pub fn max_payload(&self) -> usize {
+        self.outbound.mailbox().shape().max_payload()
+    }
+
+    pub fn takes_barriers(&self) -> bool {
+        self.segment.takes_barriers
+    }
+
+    #[inline(always)]
+    pub fn send_with(
+        &mut self,
+        header: Header,
+        capacity: usize,
+        fill: impl FnOnce(&mut [MaybeUninit<u8>]) -> usize,
+    ) -> bool {
+        let sent = self.outbound.push(header, capacity, fill);
+        self.wake();
+        sent
+    }
+
+    /// Sends a payload of [`Stores::WORTH_CHOOSING`] bytes or more.
+    #[inline(never)]
+    pub fn send_long(&mut self, header: Header, payload: Payload<'_>) -> bool {
+        let stores = &mut self.stores;
+        // SAFETY: `room` is as long as the payload, which is too long for a slot and so is aligned.
+        let sent = self.outbound.push(header, payload.len(), |room| unsafe {
+            stores.copy(payload, room.as_mut_ptr().cast());
+            payload.len()
+        });
+        self.wake();
+        sent
+    }
+
+    /// Wakes the peer if it sleeps.
+    #[inline(always)]
+    pub fn wake(&self) {
+        if self.outbound.mailbox().bell().answer() {
+            self.socket.ring();
+        }
+    }
+
+    pub fn return_idle_ring(&mut self) {
+        if self.outbound.return_idle_ring() {
+            self.wake();
+        }
+    }
+
+    /// Reads the peer's memory by cross-memory attach.
+    ///
+    /// # Safety
+    /// `local` is writable.
+    pub unsafe fn read(&self, local: Span, address: u64) -> io::Result<()> {
+        let process = self.process.ok_or(io::ErrorKind::Unsupported)? as libc::pid_t;
+        let mut done = 0;
+        // The kernel stops short at 2 GiB.
+        while done < local.len() {
+            let rest = local.part(done, usize::MAX);
+            let vector = |base: *mut u8| libc::iovec { iov_base: base.cast(), iov_len: rest.len() };
+            let remote = vector((address as usize).wrapping_add(done) as *mut u8);
+            // SAFETY: the kernel writes only `rest`, and checks the remote range.
+            match unsafe {
+                libc::process_vm_readv(process, &vector(rest.address()), 1, &remote, 1, 0)
+            } {
+                ..=0 => return Err(io::Error::last_os_error()),
+                copied => done += copied as usize,
+            }
+        }
+        // A peer that has hung up may have reused its buffer, or left its process id to another.
+        if self.socket.hung_up() { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(()) }
+    }
+}
+
+/// The socket of first contact. A byte on it is a wake-up.
+#[derive(Clone)]
+pub struct Socket(pub Arc<Descriptor>);
+
+impl Socket {
+    #[cold]
+    fn ring(&self) {
+        // A full socket holds a wake-up already, and a broken one is reported as a lost peer.
+        _ = send(self.0.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
+    }
+
+    pub fn clear(&self) {
+        _ = recv(self.0.as_raw_fd(), &mut [0; 256], MsgFlags::MSG_DONTWAIT);
+    }
+
+    /// Whether the peer has died or let go of us, and so will write our memory no more.
+    pub fn hung_up(&self) -> bool {
+        let mut watched =
+            [PollFd::new(self.0.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
+        poll(&mut watched, PollTimeout::ZERO) == Ok(1)
+    }
+}
