@@ -1,0 +1,166 @@
+//! Calls that borrow their buffers, and so never return or unwind while the engine holds one.
+
+use std::io::{IoSlice, IoSliceMut};
+
+use halyard_hal::lock::RawMutex;
+use halyard_hal::{
+    Buffer, Completion, Envelope, MatchedQueue, Outcome, Peer, Result, Selector, SendMode, Span,
+    Tag,
+};
+
+use super::{Endpoint, Inner, timed_out};
+use crate::slab::Handle;
+use crate::wait::Deadline;
+
+impl<L: RawMutex> Endpoint<L> {
+    /// Sends `bytes`, and returns when they may be reused. For a long message that is when the
+    /// peer has received it; use [`Endpoint::start_send`] to put a deadline on that.
+    #[inline]
+    pub fn send(&self, peer: Peer, tag: impl Into<Tag>, bytes: &[u8]) -> Result<()> {
+        let tag = tag.into();
+        // SAFETY: the bytes are borrowed for the whole call.
+        if unsafe { self.shared.lock().engine.send_at_once(peer, tag, Span::of(bytes)) } {
+            return Ok(());
+        }
+        // SAFETY: as above.
+        unsafe { self.send_borrowed(peer, tag, Span::of(bytes).into(), SendMode::Standard) }
+    }
+
+    /// Sends `bytes`, and returns when a receive has matched them.
+    pub fn send_synchronous(&self, peer: Peer, tag: impl Into<Tag>, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the bytes are borrowed for the whole call.
+        unsafe {
+            self.send_borrowed(peer, tag.into(), Span::of(bytes).into(), SendMode::Synchronous)
+        }
+    }
+
+    /// Sends the parts as one message.
+    pub fn send_vectored(
+        &self,
+        peer: Peer,
+        tag: impl Into<Tag>,
+        parts: &[IoSlice<'_>],
+    ) -> Result<()> {
+        let spans: Vec<_> = parts.iter().map(|part| Span::of(part)).collect();
+        // SAFETY: the parts are borrowed for the whole call.
+        unsafe { self.send_borrowed(peer, tag.into(), Buffer::vector(&spans), SendMode::Standard) }
+    }
+
+    /// Sends up to 4 KiB without waiting, or returns `false` if the way is full or not yet
+    /// connected. Then make progress and try again.
+    #[inline]
+    pub fn inject(&self, peer: Peer, tag: impl Into<Tag>, bytes: &[u8]) -> Result<bool> {
+        // SAFETY: the bytes are borrowed for the whole call.
+        unsafe { self.shared.lock().engine.inject(peer, tag.into(), Span::of(bytes)) }
+    }
+
+    /// Receives a message into `bytes`. If its length is greater than theirs, it was truncated.
+    ///
+    /// The deadline bounds the wait for a match. A message that has matched is received whole.
+    #[inline]
+    pub fn receive(
+        &self,
+        selector: Selector,
+        bytes: &mut [u8],
+        deadline: impl Into<Deadline>,
+    ) -> Result<Envelope> {
+        // SAFETY: the bytes are borrowed for the whole call.
+        unsafe { self.receive_borrowed(selector, Span::of_mut(bytes).into(), deadline.into()) }
+    }
+
+    /// Like [`Endpoint::receive`], filling the parts in turn.
+    pub fn receive_vectored(
+        &self,
+        selector: Selector,
+        parts: &mut [IoSliceMut<'_>],
+        deadline: impl Into<Deadline>,
+    ) -> Result<Envelope> {
+        let spans: Vec<_> = parts.iter_mut().map(|part| Span::of_mut(part)).collect();
+        // SAFETY: the parts are borrowed for the whole call.
+        unsafe { self.receive_borrowed(selector, Buffer::vector(&spans), deadline.into()) }
+    }
+
+    /// # Safety
+    /// The buffer is readable until this returns or unwinds.
+    unsafe fn send_borrowed(
+        &self,
+        peer: Peer,
+        tag: Tag,
+        buffer: Buffer,
+        mode: SendMode,
+    ) -> Result<()> {
+        let envelope = Envelope::new(peer, tag, buffer.len());
+        let handle = {
+            let Inner { engine, operations, .. } = &mut *self.shared.lock();
+            operations.start(None, |context| {
+                // SAFETY: the caller's promise, and the loan below lasts until completion.
+                let pending = unsafe { engine.send(peer, tag, buffer, mode, context) }?;
+                Ok(pending.ok_or(Completion::new(context, envelope, Outcome::Done)))
+            })?
+        };
+        Loan { endpoint: self, handle }.settle(Deadline::NEVER).map(drop)
+    }
+
+    /// # Safety
+    /// The buffer is writable until this returns or unwinds.
+    #[inline(always)]
+    unsafe fn receive_borrowed(
+        &self,
+        selector: Selector,
+        buffer: Buffer,
+        deadline: Deadline,
+    ) -> Result<Envelope> {
+        let handle = {
+            let Inner { engine, operations, .. } = &mut *self.shared.lock();
+            operations.start(None, |context| {
+                // SAFETY: the caller's promise, and the loan below lasts until completion.
+                unsafe { engine.receive(selector, buffer, context) }.map(Ok)
+            })?
+        };
+        Loan { endpoint: self, handle }.settle(deadline)
+    }
+}
+
+/// A pending operation on a borrowed buffer. If a handler panics, dropping this ends it first.
+struct Loan<'a, L: RawMutex> {
+    endpoint: &'a Endpoint<L>,
+    handle: Handle,
+}
+
+impl<L: RawMutex> Loan<'_, L> {
+    #[inline(always)]
+    fn settle(self, deadline: Deadline) -> Result<Envelope> {
+        let ready = self.look(&mut self.endpoint.shared.lock());
+        let ended = ready.or_else(|| self.endpoint.block(deadline, |inner| self.look(inner)));
+        let completion = ended.unwrap_or_else(|| self.recall());
+        std::mem::forget(self);
+        match completion.outcome {
+            Outcome::Failed(error) => Err(error),
+            Outcome::Cancelled => Err(timed_out("a message")),
+            _ => Ok(completion.envelope),
+        }
+    }
+
+    #[inline(always)]
+    fn look(&self, inner: &mut Inner<L>) -> Option<Completion> {
+        inner.operations.collect(&mut inner.engine);
+        inner.operations.take(self.handle.index()).map(|(completion, _)| completion)
+    }
+
+    /// Cancels the operation, and waits for its end with no handler running.
+    #[cold]
+    fn recall(&self) -> Completion {
+        let shared = &self.endpoint.shared;
+        {
+            let Inner { engine, operations, .. } = &mut *shared.lock();
+            operations.cancel(engine, self.handle);
+        }
+        shared.wait(Deadline::NEVER, |inner| self.look(inner)).expect("this wait has no deadline")
+    }
+}
+
+impl<L: RawMutex> Drop for Loan<'_, L> {
+    fn drop(&mut self) {
+        self.recall();
+    }
+}

@@ -1,0 +1,167 @@
+//! Nonblocking calls. The endpoint owns each buffer until the result is taken, so a request may be
+//! dropped or forgotten at any time.
+
+use halyard_hal::lock::RawMutex;
+use halyard_hal::{
+    Claim, Completion, Envelope, MatchedQueue, Outcome, Peer, RequestId, Result, Selector,
+    SendMode, Span, Tag,
+};
+
+use super::{Endpoint, Inner, timed_out};
+use crate::engine::{Engine, invalid};
+use crate::slab::Handle;
+use crate::wait::Deadline;
+
+/// Names a nonblocking operation until its result is taken. Dropping it changes nothing: the
+/// operation goes on, and [`Endpoint::wait_any`] still reports it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Request(u64);
+
+/// The result of a nonblocking operation.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completed {
+    /// The operation.
+    pub request: Request,
+    /// The message.
+    pub envelope: Envelope,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// The buffer that it was given, at the same length.
+    pub buffer: Vec<u8>,
+}
+
+impl Completed {
+    #[inline]
+    fn new((completion, buffer): (Completion, Vec<u8>)) -> Self {
+        let Completion { context, envelope, outcome, .. } = completion;
+        Self { request: Request(context), envelope, outcome, buffer }
+    }
+
+    /// The bytes that were sent or received: none, if it failed or was cancelled.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self.outcome {
+            Outcome::Done => &self.buffer[..self.envelope.length],
+            Outcome::Truncated { received } => &self.buffer[..received],
+            _ => &[],
+        }
+    }
+}
+
+impl<L: RawMutex> Endpoint<L> {
+    /// Starts sending `buffer`.
+    #[inline]
+    pub fn start_send(&self, peer: Peer, tag: impl Into<Tag>, buffer: Vec<u8>) -> Result<Request> {
+        self.start_send_in(SendMode::Standard, peer, tag.into(), buffer)
+    }
+
+    /// Starts a send that completes only when a receive has matched it.
+    pub fn start_send_synchronous(
+        &self,
+        peer: Peer,
+        tag: impl Into<Tag>,
+        buffer: Vec<u8>,
+    ) -> Result<Request> {
+        self.start_send_in(SendMode::Synchronous, peer, tag.into(), buffer)
+    }
+
+    #[inline(always)]
+    fn start_send_in(
+        &self,
+        mode: SendMode,
+        peer: Peer,
+        tag: Tag,
+        buffer: Vec<u8>,
+    ) -> Result<Request> {
+        let Inner { engine, operations, .. } = &mut *self.shared.lock();
+        let span = Span::of(&buffer);
+        let handle = operations.start(Some(buffer), |context| {
+            // SAFETY: the record keeps the vector untouched until the send completes.
+            let pending = unsafe { engine.send(peer, tag, span.into(), mode, context) }?;
+            let envelope = Envelope::new(peer, tag, span.len());
+            Ok(pending.ok_or(Completion::new(context, envelope, Outcome::Done)))
+        });
+        handle.map(|handle| Request(handle.0))
+    }
+
+    /// Starts receiving up to `buffer.len()` bytes.
+    #[inline]
+    pub fn start_receive(&self, selector: Selector, buffer: Vec<u8>) -> Result<Request> {
+        // SAFETY: the record keeps the vector untouched until the receive completes.
+        self.start_filling(buffer, |engine, span, context| unsafe {
+            engine.receive(selector, span.into(), context)
+        })
+    }
+
+    /// Starts receiving a message that [`Endpoint::claim`] set aside.
+    pub fn start_receive_claimed(&self, claim: Claim, buffer: Vec<u8>) -> Result<Request> {
+        // SAFETY: the record keeps the vector untouched until the receive completes.
+        self.start_filling(buffer, |engine, span, context| unsafe {
+            engine.receive_claimed(claim, span.into(), context)
+        })
+    }
+
+    #[inline(always)]
+    fn start_filling(
+        &self,
+        mut buffer: Vec<u8>,
+        post: impl FnOnce(&mut Engine, Span, u64) -> Result<RequestId>,
+    ) -> Result<Request> {
+        let Inner { engine, operations, .. } = &mut *self.shared.lock();
+        let span = Span::of_mut(&mut buffer);
+        let handle = operations.start(Some(buffer), |context| post(engine, span, context).map(Ok));
+        handle.map(|handle| Request(handle.0))
+    }
+
+    /// Asks to cancel `request`. Its outcome says whether that came in time. A send that is already
+    /// offered is cancelled by its receiver, so that needs the receiver to make progress.
+    pub fn cancel(&self, request: Request) {
+        let Inner { engine, operations, .. } = &mut *self.shared.lock();
+        if operations.is_request(Handle(request.0)) {
+            operations.cancel(engine, Handle(request.0));
+        }
+    }
+
+    /// Makes progress once, and takes the result of `request` if it has one.
+    pub fn test(&self, request: Request) -> Result<Option<Completed>> {
+        self.progress();
+        self.shared.lock().result_of(request).transpose()
+    }
+
+    /// Waits for the result of `request`. If the deadline passes, the request stays pending.
+    #[inline]
+    pub fn wait(&self, request: Request, deadline: impl Into<Deadline>) -> Result<Completed> {
+        let ready = self.shared.lock().result_of(request);
+        let result =
+            ready.or_else(|| self.block(deadline.into(), |inner| inner.result_of(request)));
+        result.unwrap_or_else(|| Err(timed_out("a request")))
+    }
+
+    /// Waits for any request, appends every result that is ready to `batch`, and says how many.
+    /// That is 0 if the deadline passed.
+    #[inline]
+    pub fn wait_any(&self, batch: &mut Vec<Completed>, deadline: impl Into<Deadline>) -> usize {
+        let before = batch.len();
+        self.block(deadline.into(), |Inner { engine, operations, .. }| {
+            operations.collect(engine);
+            while let Some(result) = operations.take_oldest() {
+                batch.push(Completed::new(result));
+            }
+            (batch.len() > before).then_some(())
+        });
+        batch.len() - before
+    }
+}
+
+impl<L: RawMutex> Inner<L> {
+    #[inline(always)]
+    fn result_of(&mut self, request: Request) -> Option<Result<Completed>> {
+        let handle = Handle(request.0);
+        if !self.operations.is_request(handle) {
+            return Some(Err(invalid("the result of this request has been taken already")));
+        }
+        self.operations.collect(&mut self.engine);
+        self.operations.take(handle.index()).map(|result| Ok(Completed::new(result)))
+    }
+}

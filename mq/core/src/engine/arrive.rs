@@ -1,0 +1,197 @@
+//! Takes frames from the backends. Whatever a frame says is checked before it is used, and one
+//! that makes no sense fails its sender alone.
+
+use halyard_hal::{Buffer, Envelope, Error, ErrorKind, Flow, Header, Payload, Peer, Sink, Span};
+
+use super::State;
+use super::link::Assembling;
+use super::receive::{Body, KEPT_INLINE, Receive, Stage, fill};
+use super::wire::{self, Frame};
+use crate::matcher::Key;
+
+impl Sink for State {
+    #[inline(always)]
+    fn frame(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> Flow {
+        let (tag, length) = wire::untagged(header);
+        match self.links.get(peer) {
+            Some(link)
+                if header.kind == wire::EAGER
+                    && length == payload.len()
+                    && link.assembling == Assembling::Nothing
+                    && link.lost.is_none() =>
+            {
+                link.traffic.received.count(length);
+                self.whole_message(Envelope::new(peer, tag, length), payload)
+            }
+            _ => self.any_frame(peer, header, payload),
+        }
+    }
+
+    fn destination(&mut self, peer: Peer, header: Header, length: usize) -> Option<Span> {
+        let (index, offset) = match Frame::parse(header, [].as_slice().into())? {
+            Frame::Data { receive, offset } => {
+                let transfer = self.transfer(peer, receive)?;
+                (transfer.expects_in_place(offset).then_some(receive.index())?, offset)
+            }
+            Frame::More => {
+                let Assembling::Receive(index) = self.links.get(peer)?.assembling else {
+                    return None;
+                };
+                let Stage::Eager { arrived, .. } = self.receives[index].stage else { return None };
+                (index, arrived)
+            }
+            _ => return None,
+        };
+        let Buffer::Span(span) = self.receives[index].buffer else { return None };
+        Some(span.part(offset, length)).filter(|part| part.len() == length)
+    }
+
+    fn failed(&mut self, peer: Peer, error: Error) {
+        self.fail(peer, error);
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn whole_message(&mut self, envelope: Envelope, payload: Payload<'_>) -> Flow {
+        let key = Key::new(envelope.peer, envelope.tag);
+        let Some(index) = self.posted.take(key) else {
+            self.keep_eager(key, envelope.length, payload);
+            return Flow::Continue;
+        };
+        let Receive { mut buffer, context, .. } = self.receives.remove(index);
+        // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
+        unsafe { fill(&mut buffer, 0, payload) };
+        self.complete_receive(context, envelope, buffer.len());
+        self.pause_if_satisfied()
+    }
+
+    /// With no receive left, a further message could only be copied aside; let it wait in the ring.
+    #[inline(always)]
+    fn pause_if_satisfied(&self) -> Flow {
+        if self.receives.len() == 0 { Flow::Pause } else { Flow::Continue }
+    }
+
+    #[inline(never)]
+    fn keep_eager(&mut self, key: Key, length: usize, payload: Payload<'_>) -> u32 {
+        let body = if length <= KEPT_INLINE && length == payload.len() {
+            let mut bytes = [0; KEPT_INLINE];
+            payload.copy_to(&mut bytes);
+            Body::Inline { length: length as u8, bytes }
+        } else {
+            let mut bytes = self.pool.take(length);
+            payload.append_to(&mut bytes);
+            Body::Eager { length, bytes }
+        };
+        self.keep(key, body)
+    }
+
+    #[inline(never)]
+    fn any_frame(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> Flow {
+        if self.meet(peer).is_none_or(|link| link.lost.is_some()) {
+            return Flow::Continue;
+        }
+        let completions = self.completions.len();
+        if Frame::parse(header, payload)
+            .and_then(|frame| self.act_on(peer, frame, payload))
+            .is_none()
+        {
+            let message = format_args!("it sent a malformed frame of kind {}", header.kind);
+            self.fail(peer, Error::new(ErrorKind::Protocol, message));
+        }
+        if self.completions.len() > completions {
+            self.pause_if_satisfied()
+        } else {
+            Flow::Continue
+        }
+    }
+
+    /// `None` if the frame breaks the protocol.
+    fn act_on(&mut self, peer: Peer, frame: Frame, payload: Payload<'_>) -> Option<()> {
+        match frame {
+            Frame::Eager { tag, length } => {
+                self.first_piece(Envelope::new(peer, tag, length), payload)?
+            }
+            Frame::More => self.next_piece(peer, payload)?,
+            Frame::Offer(tag, offer) => {
+                let envelope = Envelope::new(peer, tag, offer.length);
+                let key = self.begin_message(envelope)?;
+                match self.posted.take(key) {
+                    Some(receive) => self.accept_offer(receive, envelope, offer),
+                    None => _ = self.keep(key, Body::Offer(offer)),
+                }
+            }
+            Frame::Fetch { send, receive, length, confirm } => {
+                self.on_fetch(peer, send, receive, length, confirm)?;
+            }
+            Frame::Data { receive, offset } => self.on_data(peer, receive, offset, payload)?,
+            Frame::Done(send) => self.on_done(peer, send)?,
+            Frame::Cancel(send) => self.on_cancel(peer, send),
+            Frame::Cancelled(send) => self.on_cancelled(peer, send)?,
+            Frame::Throttle(level) => self.on_throttle(peer, level),
+            Frame::Goodbye => {
+                let error = self.name_in(peer, &Error::new(ErrorKind::PeerLost, "it is closing"));
+                self.fail_sends(peer, &error);
+            }
+            Frame::Active { handler, length } => self.on_active(peer, handler, length, payload)?,
+        }
+        Some(())
+    }
+
+    /// Counts a new message, unless the one before it is unfinished.
+    fn begin_message(&mut self, envelope: Envelope) -> Option<Key> {
+        let link = self.links.of(envelope.peer);
+        link.traffic.received.count(envelope.length);
+        (link.assembling == Assembling::Nothing).then(|| Key::new(envelope.peer, envelope.tag))
+    }
+
+    fn first_piece(&mut self, envelope: Envelope, payload: Payload<'_>) -> Option<()> {
+        let key = self.begin_message(envelope).filter(|_| payload.len() <= envelope.length)?;
+        if payload.len() == envelope.length {
+            self.whole_message(envelope, payload);
+        } else if let Some(index) = self.posted.take(key) {
+            self.receives[index].stage = Stage::Eager { envelope, arrived: 0 };
+            self.links.of(envelope.peer).assembling = Assembling::Receive(index);
+            self.next_piece(envelope.peer, payload)?;
+        } else {
+            let index = self.keep_eager(key, envelope.length, payload);
+            self.links.of(envelope.peer).assembling = Assembling::Message(index);
+        }
+        Some(())
+    }
+
+    fn next_piece(&mut self, peer: Peer, payload: Payload<'_>) -> Option<()> {
+        let last = match self.links.of(peer).assembling {
+            Assembling::Nothing => return None,
+            Assembling::Message(index) => {
+                let Body::Eager { length, bytes } = &mut self.messages[index].body else {
+                    return None;
+                };
+                let left = (*length - bytes.len()).checked_sub(payload.len())?;
+                payload.append_to(bytes);
+                left == 0
+            }
+            Assembling::Receive(index) => {
+                let Receive { buffer, stage: Stage::Eager { envelope, arrived }, .. } =
+                    &mut self.receives[index]
+                else {
+                    return None;
+                };
+                let (envelope, left) =
+                    (*envelope, (envelope.length - *arrived).checked_sub(payload.len())?);
+                // SAFETY: the poster keeps the buffer writable, and pieces come in order.
+                unsafe { fill(buffer, *arrived, payload) };
+                *arrived += payload.len();
+                if left == 0 {
+                    let Receive { buffer, context, .. } = self.receives.remove(index);
+                    self.complete_receive(context, envelope, buffer.len());
+                }
+                left == 0
+            }
+        };
+        if last {
+            self.links.of(peer).assembling = Assembling::Nothing;
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Closing: what was accepted for sending is seen out, within a time limit.
+
+use halyard_hal::{Error, ErrorKind, MatchedQueue, Result};
+
+use super::Engine;
+use super::wire::Frame;
+use crate::wait::{Deadline, Wait};
+
+impl Engine {
+    /// Whether every send is complete, and would arrive even if this process ended now.
+    pub fn is_flushed(&mut self) -> bool {
+        // Of our own frames, only a confirmation completes anything at the other end.
+        let confirms = |frame: &Frame| matches!(frame, Frame::Done(_));
+        self.state.sends.len() == 0
+            && self.state.links.iter().all(|(peer, link)| {
+                !link.notices.iter().any(confirms)
+                    && link.route.is_none_or(|route| self.backends.flushed(route.lane, peer))
+            })
+    }
+
+    /// Waits up to `HALYARD_CLOSE_TIMEOUT` for pending sends, writes the statistics, and closes.
+    /// Pending receives are dropped. The error tells of sends that did not get out.
+    pub fn close(mut self) -> Result<()> {
+        self.see_out()
+    }
+
+    fn see_out(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.state.closing, true) || self.process != std::process::id() {
+            return Ok(());
+        }
+        let flushed = self.is_flushed() || self.linger();
+        if let Some(directory) = &self.settings.stats {
+            self.statistics().record(directory);
+        }
+        // Before any buffer is freed, so that a peer which reads one knows not to trust it.
+        for (peer, _) in self.state.links.iter() {
+            self.state.service.hang_up(peer);
+        }
+        if flushed { Ok(()) } else { Err(self.unsent()) }
+    }
+
+    fn linger(&mut self) -> bool {
+        // Two endpoints that close with offers to each other must not wait for each other.
+        self.state.abandon_all_receives();
+        let linked = self.state.links.iter().filter(|(_, link)| link.dialled);
+        for peer in linked.map(|(peer, _)| peer).collect::<Vec<_>>() {
+            self.state.notify(peer, Frame::Goodbye);
+        }
+        let mut deadline = Deadline::from(self.settings.close_timeout);
+        let mut wait = Wait::new(self.settings.spin_time, &mut deadline);
+        loop {
+            let busy = self.progress();
+            if self.is_flushed() {
+                return true;
+            }
+            if !wait.pause(busy, |until| {
+                if self.arm() {
+                    self.sleeper.sleep(until);
+                }
+            }) {
+                return false;
+            }
+        }
+    }
+
+    fn unsent(&self) -> Error {
+        let sends = self.state.sends.find_all(|_| true);
+        let example = sends.first().map_or(String::new(), |&index| {
+            let envelope = self.state.sends[index].envelope;
+            format!(
+                ", such as tag {:?} to {}",
+                envelope.tag,
+                self.state.service.describe(envelope.peer)
+            )
+        });
+        let message = format_args!(
+            "closed with messages that were not received within HALYARD_CLOSE_TIMEOUT ({:?}){example}",
+            self.settings.close_timeout
+        );
+        Error::new(ErrorKind::TimedOut, message)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if let Err(error) = self.see_out() {
+            halyard_config::warn!("{error}");
+        }
+    }
+}

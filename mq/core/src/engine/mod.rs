@@ -1,0 +1,286 @@
+//! The engine: matching, eager and rendezvous protocols, flow control and progress.
+//!
+//! It takes `&mut self`, never blocks, and runs no user code but packers. While a backend delivers
+//! frames it cannot also send, so arrivals change only [`State`], and leave replies as chores.
+
+mod active;
+mod arrive;
+mod close;
+mod flow;
+mod link;
+mod peers;
+mod pool;
+mod receive;
+mod rendezvous;
+mod report;
+mod send;
+mod transmit;
+mod wire;
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use halyard_config::Settings;
+use halyard_hal::{
+    Buffer, Claim, Completion, Error, MatchedQueue, Peer, RequestId, Rest, Result, Selector,
+    SendMode, Span, Tag,
+};
+use halyard_hal::{Envelope, Outcome};
+use halyard_select::{Backends, Lane};
+
+pub use self::active::ActiveMessage;
+use self::flow::Flow;
+use self::link::Links;
+use self::pool::Pool;
+use self::receive::{Message, Receive};
+use self::rendezvous::Transfers;
+use self::report::Counters;
+use self::send::Send;
+use crate::Address;
+use crate::matcher::{Posted, Unexpected};
+use crate::one_sided::Domain;
+use crate::service::{Offering, Service};
+use crate::slab::{Handle, Slab};
+use crate::wait::Sleeper;
+
+/// One endpoint's engine, for faces and for callers who manage their own buffers.
+///
+/// Its messaging calls are those of [`MatchedQueue`]. Dropping it is [`Engine::close`].
+pub struct Engine {
+    backends: Backends,
+    state: State,
+    /// The lane behind each of the service thread's offerings.
+    offered: Vec<Lane>,
+    sleeper: Arc<Sleeper>,
+    domain: Domain,
+    settings: Settings,
+    /// The process that opened it. A forked child must leave it alone.
+    process: u32,
+}
+
+/// All of an engine but its backends.
+struct State {
+    links: Links,
+    receives: Slab<Receive>,
+    posted: Posted,
+    messages: Slab<Message>,
+    unexpected: Unexpected,
+    sends: Slab<Send>,
+    completions: VecDeque<Completion>,
+    actives: VecDeque<ActiveMessage>,
+    /// Whether `backlogged`, `transfers` or `failures` may hold anything.
+    chores: bool,
+    /// Peers with frames waiting to leave.
+    backlogged: Vec<Peer>,
+    transfers: Transfers,
+    /// Peers that have failed, and are still attached.
+    failures: Vec<Peer>,
+    flow: Flow,
+    pool: Pool,
+    counters: Counters,
+    closing: bool,
+    service: Service,
+}
+
+/// Set in the [`RequestId`] of a send. Slab indices stay below it, since memory runs out first.
+const SEND_BIT: u64 = 1 << 31;
+
+impl Engine {
+    /// The longest message that [`MatchedQueue::inject`] takes.
+    pub const MAX_INJECT: usize = 4096;
+    /// The longest active message.
+    pub const MAX_ACTIVE: usize = 1 << 20;
+
+    /// Opens the backends that `settings` allow, and starts the service thread.
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let backends = Backends::open(settings)?;
+        let outward = || backends.lanes().filter(|&(_, lane)| lane != Lane::Loopback);
+        let offering = |(name, lane): (&str, Lane)| Offering {
+            name: name.into(),
+            card: backends.card(lane),
+            network: false,
+        };
+        let (domain, service) = Domain::start(settings, outward().map(offering).collect())?;
+        let descriptors = backends.lanes().filter_map(|(_, lane)| backends.wait_descriptor(lane));
+        let sleeper = Arc::new(Sleeper::new(descriptors.chain([service.news_descriptor()]))?);
+        let offered = outward().map(|(_, lane)| lane).collect();
+        let state = State {
+            links: Links::default(),
+            receives: Slab::default(),
+            posted: Posted::default(),
+            messages: Slab::default(),
+            unexpected: Unexpected::default(),
+            sends: Slab::default(),
+            completions: VecDeque::new(),
+            actives: VecDeque::new(),
+            chores: false,
+            backlogged: Vec::new(),
+            transfers: Transfers::default(),
+            failures: Vec::new(),
+            flow: Flow::new(settings),
+            pool: Pool::default(),
+            counters: Counters::default(),
+            closing: false,
+            service,
+        };
+        let (settings, process) = (settings.clone(), std::process::id());
+        let mut this = Self { backends, state, offered, sleeper, domain, settings, process };
+        this.link_to_self();
+        Ok(this)
+    }
+
+    /// What another endpoint needs to reach this one.
+    pub fn address(&self) -> &Address {
+        self.state.service.address()
+    }
+
+    /// The endpoint's one-sided half, which needs no lock.
+    pub fn domain(&self) -> Domain {
+        self.domain.clone()
+    }
+
+    /// The settings that it was opened with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The descriptor that an event loop watches for reading, after [`Engine::arm`].
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.sleeper.descriptor()
+    }
+
+    /// Prepares to sleep. `true` means that nothing happened, and that [`Engine::descriptor`] will
+    /// turn readable when something may have. After `false`, take the completions and try again.
+    pub fn arm(&mut self) -> bool {
+        self.sleeper.clear();
+        let rest = self.backends.arm();
+        if self.progress() || rest == Rest::Busy || self.state.transfers.can_advance() {
+            self.sleeper.stirred();
+            return false;
+        }
+        // Nobody tells a sender when a shared inbox has room again.
+        if rest == Rest::Timed || !self.state.backlogged.is_empty() {
+            self.sleeper.set_alarm();
+        }
+        true
+    }
+
+    pub(crate) fn sleeper(&self) -> &Arc<Sleeper> {
+        &self.sleeper
+    }
+
+    #[inline(never)]
+    fn do_chores(&mut self) -> bool {
+        let mut any = self.state.service.has_news() && self.take_news();
+        any |= self.advance_transfers();
+        any |= self.transmit_backlog();
+        any |= self.detach_failed();
+        let state = &mut self.state;
+        state.chores = !state.backlogged.is_empty() || state.transfers.can_advance();
+        any
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn complete(&mut self, context: u64, envelope: Envelope, outcome: Outcome) {
+        self.completions.push_back(Completion::new(context, envelope, outcome));
+    }
+}
+
+impl MatchedQueue for Engine {
+    #[inline(always)]
+    unsafe fn send(
+        &mut self,
+        peer: Peer,
+        tag: Tag,
+        buffer: Buffer,
+        mode: SendMode,
+        context: u64,
+    ) -> Result<Option<RequestId>> {
+        if let (&Buffer::Span(span), SendMode::Standard) = (&buffer, mode)
+            // SAFETY: the caller's promise.
+            && unsafe { self.send_at_once(peer, tag, span) }
+        {
+            return Ok(None);
+        }
+        let pending = self.send_in_turn(peer, tag, buffer, mode, context)?;
+        Ok(pending.map(|handle| RequestId(handle.0 | SEND_BIT)))
+    }
+
+    #[inline(always)]
+    unsafe fn inject(&mut self, peer: Peer, tag: Tag, span: Span) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if span.len() <= Self::MAX_INJECT && self.send_at_once(peer, tag, span) {
+                return Ok(true);
+            }
+            self.inject_copy(peer, tag, span)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn receive(
+        &mut self,
+        selector: Selector,
+        buffer: Buffer,
+        context: u64,
+    ) -> Result<RequestId> {
+        self.post_receive(selector, buffer, context).map(|handle| RequestId(handle.0))
+    }
+
+    fn probe(&mut self, selector: Selector) -> Result<Option<Envelope>> {
+        Ok(self.state.find_message(selector)?.map(|index| self.state.envelope(index)))
+    }
+
+    fn claim(&mut self, selector: Selector) -> Result<Option<(Claim, Envelope)>> {
+        Ok(self.state.find_message(selector)?.map(|index| self.state.claim(index)))
+    }
+
+    unsafe fn receive_claimed(
+        &mut self,
+        claim: Claim,
+        buffer: Buffer,
+        context: u64,
+    ) -> Result<RequestId> {
+        let index = self.state.claimed(Handle(claim.0))?;
+        Ok(RequestId(self.receive_waiting(index, buffer, context).0))
+    }
+
+    fn cancel(&mut self, request: RequestId) {
+        if request.0 & SEND_BIT == 0 {
+            self.state.cancel_receive(Handle(request.0));
+        } else {
+            self.state.cancel_send(Handle(request.0 & !SEND_BIT));
+            self.transmit_backlog();
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self) -> bool {
+        let arrived = self.backends.poll(&mut self.state);
+        if self.state.chores || self.state.service.has_news() {
+            return self.do_chores() | arrived;
+        }
+        arrived
+    }
+
+    #[inline]
+    fn next_completion(&mut self) -> Option<Completion> {
+        self.state.completions.pop_front()
+    }
+}
+
+impl AsMut<Self> for Engine {
+    #[inline]
+    fn as_mut(&mut self) -> &mut Self {
+        self
+    }
+}
+
+/// The error for an argument that is out of range or stale.
+#[cold]
+pub(crate) fn invalid(message: impl std::fmt::Display) -> Error {
+    Error::new(halyard_hal::ErrorKind::Invalid, message)
+}

@@ -1,0 +1,278 @@
+//! A receive's life, and that of the messages which arrive before theirs.
+
+use halyard_hal::{Buffer, Claim, Envelope, Error, Outcome, Payload, Peer, Result, Selector};
+
+use super::link::Assembling;
+use super::rendezvous::{Transfer, Transfers};
+use super::wire::Offer;
+use super::{Engine, State, invalid};
+use crate::matcher::{Key, Pattern};
+use crate::slab::Handle;
+
+/// An unexpected payload of up to this many bytes is kept in its header.
+pub const KEPT_INLINE: usize = 32;
+
+pub struct Receive {
+    pub buffer: Buffer,
+    pub context: u64,
+    pub stage: Stage,
+}
+
+pub enum Stage {
+    Posted,
+    /// Matched by an eager message, of which `arrived` bytes have come.
+    Eager {
+        envelope: Envelope,
+        arrived: usize,
+    },
+    /// Matched by an offer.
+    Rendezvous(Transfer),
+}
+
+/// A message that no receive has matched. The matcher holds its tag and source.
+pub struct Message {
+    pub body: Body,
+    pub claimed: bool,
+}
+
+pub enum Body {
+    Inline {
+        length: u8,
+        bytes: [u8; KEPT_INLINE],
+    },
+    /// `bytes` grows to `length` as frames come.
+    Eager {
+        length: usize,
+        bytes: Vec<u8>,
+    },
+    Offer(Offer),
+}
+
+/// Writes the bytes that follow the first `offset` of a message, dropping what does not fit.
+///
+/// # Safety
+/// The buffer is writable, and has had exactly the earlier bytes.
+#[inline(always)]
+pub unsafe fn fill(buffer: &mut Buffer, offset: usize, payload: Payload<'_>) {
+    match buffer {
+        Buffer::Span(span) => {
+            let rest = span.part(offset, usize::MAX);
+            // A backend may have received the bytes into place.
+            if rest.address().cast_const() != payload.address() {
+                // SAFETY: the caller's promise.
+                unsafe { payload.copy_to_span(rest) };
+            }
+        }
+        Buffer::Packed(packer) => {
+            let fitting = payload.take(packer.length().saturating_sub(offset));
+            if !fitting.is_empty() {
+                packer.unpack(fitting);
+            }
+        }
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(super) fn post_receive(
+        &mut self,
+        selector: Selector,
+        buffer: Buffer,
+        context: u64,
+    ) -> Result<Handle> {
+        let state = &mut self.state;
+        let pattern = Pattern::new(selector);
+        if let Some(index) = state.search(selector.source, &pattern)? {
+            state.unexpected.remove(index);
+            return Ok(self.receive_waiting(index, buffer, context));
+        }
+        let handle = state.receives.insert(Receive { buffer, context, stage: Stage::Posted });
+        state.posted.push(handle.index(), pattern);
+        Ok(handle)
+    }
+
+    /// Receives a message that has been taken out of the matcher.
+    #[inline(never)]
+    pub(super) fn receive_waiting(
+        &mut self,
+        index: u32,
+        mut buffer: Buffer,
+        context: u64,
+    ) -> Handle {
+        let state = &mut self.state;
+        let envelope = state.envelope(index);
+        let body = state.remove_message(index);
+        let bytes = match &body {
+            Body::Inline { length, bytes } => &bytes[..usize::from(*length)],
+            Body::Eager { bytes, .. } => bytes,
+            Body::Offer(_) => &[],
+        };
+        // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
+        unsafe { fill(&mut buffer, 0, bytes.into()) };
+        let (arrived, mut handle) = (bytes.len(), Handle::STALE);
+        if arrived == envelope.length && !matches!(body, Body::Offer(_)) {
+            state.complete_receive(context, envelope, buffer.len());
+        } else if let Some(error) = state.links.of(envelope.peer).lost.clone() {
+            state.complete(context, envelope, Outcome::Failed(error));
+        } else {
+            let stage = Stage::Eager { envelope, arrived };
+            handle = state.receives.insert(Receive { buffer, context, stage });
+            if let Body::Offer(offer) = body {
+                state.accept_offer(handle.index(), envelope, offer);
+                // Now, so that the sender can copy while our caller does something else.
+                self.transmit(envelope.peer);
+            } else {
+                state.links.of(envelope.peer).assembling = Assembling::Receive(handle.index());
+            }
+        }
+        if let Body::Eager { bytes, .. } = body {
+            self.state.pool.give(bytes);
+        }
+        handle
+    }
+}
+
+impl State {
+    /// The oldest waiting message that fits. If there is none, sees to it that one can come.
+    #[inline(always)]
+    fn search(&mut self, source: Option<Peer>, pattern: &Pattern) -> Result<Option<u32>> {
+        if let Some(index) = self.unexpected.find(pattern) {
+            return Ok(Some(index));
+        }
+        // Without a connection, we would not hear of the source's death.
+        if let Some(source) = source
+            && self.links.get(source).is_none_or(|link| link.route.is_none())
+        {
+            self.await_source(source)?;
+        }
+        self.excuse_senders_for(pattern);
+        Ok(None)
+    }
+
+    #[cold]
+    fn await_source(&mut self, source: Peer) -> Result<()> {
+        self.dial(source)?.lost.clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn find_message(&mut self, selector: Selector) -> Result<Option<u32>> {
+        self.search(selector.source, &Pattern::new(selector))
+    }
+
+    #[inline]
+    pub(super) fn envelope(&self, message: u32) -> Envelope {
+        let key = self.unexpected.key(message);
+        let length = match self.messages[message].body {
+            Body::Inline { length, .. } => length.into(),
+            Body::Eager { length, .. } | Body::Offer(Offer { length, .. }) => length,
+        };
+        Envelope::new(key.source(), key.tag(), length)
+    }
+
+    pub(super) fn claim(&mut self, message: u32) -> (Claim, Envelope) {
+        self.unexpected.remove(message);
+        self.messages[message].claimed = true;
+        (Claim(self.messages.handle(message).0), self.envelope(message))
+    }
+
+    pub(super) fn claimed(&mut self, claim: Handle) -> Result<u32> {
+        let live = self.messages.get(claim).is_some_and(|message| message.claimed);
+        let stale = "the claimed message was received already, or its sender was removed";
+        live.then_some(claim.index()).ok_or_else(|| invalid(stale))
+    }
+
+    /// Keeps a message until a receive wants it.
+    #[inline]
+    pub(super) fn keep(&mut self, key: Key, body: Body) -> u32 {
+        if let Body::Eager { bytes, .. } = &body {
+            self.flow.kept_bytes += bytes.capacity();
+        }
+        let index = self.messages.insert(Message { body, claimed: false }).index();
+        self.unexpected.push(index, key);
+        self.counters.unexpected += 1;
+        self.check_budgets(key.source());
+        index
+    }
+
+    /// Frees a message that has been taken out of the matcher.
+    #[inline]
+    pub(super) fn remove_message(&mut self, index: u32) -> Body {
+        let body = self.messages.remove(index).body;
+        if let Body::Eager { bytes, .. } = &body {
+            self.flow.kept_bytes -= bytes.capacity();
+        }
+        self.check_relief();
+        body
+    }
+
+    pub(super) fn discard_messages_from(&mut self, peer: Peer) {
+        for index in self.messages.find_all(|_| true) {
+            if self.unexpected.key(index).source() == peer {
+                if !self.messages[index].claimed {
+                    self.unexpected.remove(index);
+                }
+                self.remove_message(index);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn complete_receive(&mut self, context: u64, envelope: Envelope, capacity: usize) {
+        let truncated = Outcome::Truncated { received: capacity };
+        self.complete(
+            context,
+            envelope,
+            if envelope.length > capacity { truncated } else { Outcome::Done },
+        );
+    }
+
+    pub(super) fn cancel_receive(&mut self, handle: Handle) {
+        if let Some(Receive { stage: Stage::Posted, .. }) = self.receives.get(handle) {
+            self.abandon_receive(handle.index(), Outcome::Cancelled);
+        }
+    }
+
+    /// The receive's message or, if it has none, what it asked for.
+    fn envelope_of_receive(&self, index: u32) -> Envelope {
+        match self.receives[index].stage {
+            Stage::Eager { envelope, .. } | Stage::Rendezvous(Transfer { envelope, .. }) => {
+                envelope
+            }
+            Stage::Posted => {
+                let pattern = self.posted.pattern(index);
+                Envelope::new(pattern.source(), pattern.tag(), 0)
+            }
+        }
+    }
+
+    fn abandon_receive(&mut self, index: u32, outcome: Outcome) {
+        let envelope = self.envelope_of_receive(index);
+        let Receive { context, stage, .. } = self.receives.remove(index);
+        if let Stage::Posted = stage {
+            self.posted.remove(index);
+        }
+        self.complete(context, envelope, outcome);
+    }
+
+    /// Fails every receive that only `peer` could finish.
+    pub(super) fn fail_receives(&mut self, peer: Peer, error: &Error) {
+        for index in self.receives.find_all(|_| true) {
+            if self.envelope_of_receive(index).peer == peer {
+                self.abandon_receive(index, Outcome::Failed(error.clone()));
+            }
+        }
+    }
+
+    /// Stops matching, and stops reading senders' memory. Frames under way may still fill buffers.
+    pub(super) fn abandon_all_receives(&mut self) {
+        for index in self.receives.find_all(|receive| matches!(receive.stage, Stage::Posted)) {
+            self.abandon_receive(index, Outcome::Cancelled);
+        }
+        self.transfers = Transfers::default();
+    }
+
+    /// Whether a posted receive accepts messages from `peer`.
+    pub(super) fn awaits(&self, peer: Peer) -> bool {
+        let posted = self.receives.find_all(|receive| matches!(receive.stage, Stage::Posted));
+        posted.into_iter().any(|index| self.posted.pattern(index).accepts_source(peer))
+    }
+}

@@ -1,0 +1,192 @@
+//! Turns what a link holds into frames, as far as its backend has room.
+
+use halyard_hal::{Buffer, Outcome, Payload, Peer, SendMode};
+use halyard_select::Backends;
+
+use super::flow::Throttle;
+use super::link::Route;
+use super::receive::KEPT_INLINE;
+use super::send::{Send, Stage};
+use super::wire::{Frame, MAX_EAGER, Offer};
+use super::{Engine, invalid};
+use crate::slab::Handle;
+
+/// Frames to one peer in one call, so that a long stream leaves time for the others.
+const BURST: u32 = 64;
+
+/// Why a send's next frame did not leave.
+enum Stop {
+    Full,
+    PackerStalled,
+}
+
+/// The way to one peer.
+struct Way<'a> {
+    backends: &'a mut Backends,
+    route: Route,
+    peer: Peer,
+    frames: u32,
+}
+
+impl Engine {
+    /// Says whether any frame left.
+    pub(super) fn transmit_backlog(&mut self) -> bool {
+        let (mut any, mut at) = (false, 0);
+        while let Some(&peer) = self.state.backlogged.get(at) {
+            any |= self.transmit(peer);
+            let link = self.state.links.of(peer);
+            // A link that waits for its route or its throttle is marked again when that changes.
+            let held = link.throttle == Throttle::Held
+                && link.notices.is_empty()
+                && link.streams.is_empty()
+                && link.queue.front().is_some_and(|&send| self.state.sends[send].sent == 0);
+            if link.is_drained() || link.route.is_none() || held {
+                link.backlogged = false;
+                self.state.backlogged.swap_remove(at);
+            } else {
+                at += 1;
+            }
+        }
+        any
+    }
+
+    /// Says whether any frame left.
+    pub(super) fn transmit(&mut self, peer: Peer) -> bool {
+        let state = &mut self.state;
+        let link = state.links.of(peer);
+        let Some(route) = link.route.filter(|_| link.lost.is_none()) else { return false };
+        let mut way = Way { backends: &mut self.backends, route, peer, frames: 0 };
+        let mut stopped = None;
+        while stopped.is_none() && way.frames < BURST {
+            let link = state.links.of(peer);
+            let unheld =
+                |send: &u32| link.throttle != Throttle::Held || state.sends[*send].sent > 0;
+            let mut finished = None;
+            if let Some(&notice) = link.notices.front() {
+                stopped = way.notify(notice).map(|()| link.notices.pop_front()).err();
+            } else if let Some(index) = link.queue.front().copied().filter(unheld) {
+                let handle = state.sends.handle(index);
+                let send = &mut state.sends[index];
+                stopped = way.advance_queued(send, handle, link.throttle).err();
+                let complete = send.stage == Stage::Eager && send.sent == send.envelope.length;
+                if complete || send.stage == Stage::Offered {
+                    link.queue.pop_front();
+                    link.traffic.sent.count(send.envelope.length);
+                    finished = complete.then_some(index);
+                }
+            } else if let Some(&index) = link.streams.front() {
+                let send = &mut state.sends[index];
+                match way.advance_stream(send) {
+                    Ok(true) => {
+                        link.streams.pop_front();
+                        match send.stage {
+                            Stage::Fetched { confirm: true, .. } => send.stage = Stage::Streamed,
+                            Stage::Fetched { .. } => finished = Some(index),
+                            _ => {
+                                link.traffic.sent.count(send.envelope.length);
+                                finished = Some(index);
+                            }
+                        }
+                    }
+                    result => stopped = result.err(),
+                }
+            } else {
+                break;
+            }
+            if let Some(index) = finished {
+                state.finish_send(index, Outcome::Done);
+            }
+        }
+        state.links.of(peer).refresh();
+        if let Some(Stop::PackerStalled) = stopped {
+            // Part of the message may be out, so the stream cannot go on.
+            state.fail(peer, invalid("a packer wrote nothing before the end of a message to it"));
+        }
+        way.frames > 0
+    }
+}
+
+impl Way<'_> {
+    fn count(&mut self, sent: bool) -> Result<(), Stop> {
+        self.frames += u32::from(sent);
+        if sent { Ok(()) } else { Err(Stop::Full) }
+    }
+
+    fn notify(&mut self, frame: Frame) -> Result<(), Stop> {
+        let sent =
+            self.backends.send(self.route.lane, self.peer, frame.header(), frame.tail().payload());
+        self.count(sent)
+    }
+
+    /// Sends the next frame of the send at the head of the queue.
+    fn advance_queued(
+        &mut self,
+        send: &mut Send,
+        handle: Handle,
+        throttle: Throttle,
+    ) -> Result<(), Stop> {
+        let (tag, length) = (send.envelope.tag, send.envelope.length);
+        let eager_limit = match throttle {
+            Throttle::Open => self.route.reach.eager_limit.min(MAX_EAGER),
+            _ => KEPT_INLINE,
+        };
+        match send.stage {
+            Stage::Queued(SendMode::Standard) if length <= eager_limit => {
+                self.send_piece(Frame::Eager { tag, length }, send, length)?;
+                send.stage = Stage::Eager;
+            }
+            Stage::Queued(_) => {
+                let address = match &send.buffer {
+                    Buffer::Span(span) if self.route.reach.get_limit > 0 => span.address() as u64,
+                    _ => 0,
+                };
+                self.notify(Frame::Offer(tag, Offer { length, send: handle, address }))?;
+                send.stage = Stage::Offered;
+            }
+            _ => self.send_piece(Frame::More, send, length)?,
+        }
+        Ok(())
+    }
+
+    /// Sends the next frame of a stream, and says whether that was its last.
+    fn advance_stream(&mut self, send: &mut Send) -> Result<bool, Stop> {
+        let whole = send.envelope.length;
+        let (frame, end) = match send.stage {
+            Stage::Fetched { receive, length, .. } => {
+                (Frame::Data { receive, offset: send.sent }, length)
+            }
+            Stage::Active { handler } => (Frame::Active { handler, length: whole }, whole),
+            _ => unreachable!("no other stage is in a link's streams"),
+        };
+        self.send_piece(frame, send, end)?;
+        Ok(send.sent >= end)
+    }
+
+    /// Sends `frame` with the next of the send's first `end` bytes.
+    fn send_piece(&mut self, frame: Frame, send: &mut Send, end: usize) -> Result<(), Stop> {
+        let Route { lane, reach } = self.route;
+        // In a few pieces, so that the receiver copies one while we copy the next.
+        let piece =
+            (end / 4).next_multiple_of(reach.min_piece).clamp(reach.min_piece, reach.max_payload);
+        let mut length = piece.min(end - send.sent);
+        let sent = match &mut send.buffer {
+            Buffer::Span(span) => {
+                // SAFETY: the poster keeps the span readable, and `end` is within it.
+                let payload =
+                    unsafe { Payload::new(span.address().wrapping_add(send.sent), length) };
+                self.backends.send(lane, self.peer, frame.header(), payload)
+            }
+            Buffer::Packed(packer) => {
+                // Past `end` if need be, since a packer may be unable to stop just there.
+                let room = piece.min(send.envelope.length - send.sent);
+                self.backends.send_with(lane, self.peer, frame.header(), room, |room| {
+                    length = if room.is_empty() { 0 } else { packer.pack(room).min(room.len()) };
+                    length
+                })
+            }
+        };
+        self.count(sent)?;
+        send.sent += length;
+        if length == 0 && send.sent < end { Err(Stop::PackerStalled) } else { Ok(()) }
+    }
+}

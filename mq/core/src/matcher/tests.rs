@@ -1,0 +1,119 @@
+//! The matcher against two plain lists.
+
+use halyard_hal::{Peer, Selector, Tag};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::{Key, Pattern, Posted, Unexpected};
+use crate::slab::Slab;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Post(Selector),
+    Arrive(Peer, Tag),
+    Probe(Selector),
+    CancelReceive(usize),
+    CancelMessage(usize),
+}
+
+/// Spreads six bits over both words of a tag.
+fn tag(bits: u64) -> Tag {
+    Tag::wide(bits & 3 | (bits >> 2 & 3) << 62, (bits as u32 >> 4) << 30)
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    // The weights vary by case, so that either queue grows deep; 64 masks overflow the tables.
+    (1..8u32, 1..8u32, prop_oneof![Just(1u64), Just(3), Just(64)]).prop_flat_map(|(posts, arrivals, masks)| {
+        let peer = (0..6u32).prop_map(Peer::from_number);
+        let selector = (prop::option::weighted(0.8, peer.clone()), 0..64u64, 0..masks)
+            .prop_map(|(source, bits, mask)| Selector::tag(tag(bits)).from(source).ignoring(tag(mask)));
+        let step = prop_oneof![
+            posts * 2 => selector.clone().prop_map(Step::Post),
+            arrivals * 2 => (peer, 0..64u64).prop_map(|(peer, bits)| Step::Arrive(peer, tag(bits))),
+            2 => selector.prop_map(Step::Probe),
+            1 => any::<usize>().prop_map(Step::CancelReceive),
+            1 => any::<usize>().prop_map(Step::CancelMessage),
+        ];
+        prop::collection::vec(step, 0..1500)
+    })
+}
+
+fn fits(selector: &Selector, peer: Peer, tag: Tag) -> bool {
+    selector.source.is_none_or(|source| source == peer)
+        && (selector.tag.bits() ^ tag.bits()) & !selector.ignore.bits() == 0
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_search_agrees_with_a_plain_list(steps in steps()) {
+        let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+        let (mut receives, mut messages) = (Vec::new(), Vec::<(u32, Peer, Tag)>::new());
+        let mut indices = Slab::default();
+        for step in steps {
+            match step {
+                Step::Post(selector) | Step::Probe(selector) => {
+                    let at = messages.iter().position(|&(_, peer, tag)| fits(&selector, peer, tag));
+                    let found = unexpected.find(&Pattern::new(selector));
+                    prop_assert_eq!(found, at.map(|at| messages[at].0));
+                    match (step, at) {
+                        (Step::Probe(_), _) => {}
+                        (_, Some(at)) => {
+                            unexpected.remove(messages[at].0);
+                            indices.remove(messages.remove(at).0);
+                        }
+                        (_, None) => {
+                            let index = indices.insert(()).index();
+                            posted.push(index, Pattern::new(selector));
+                            receives.push((index, selector));
+                        }
+                    }
+                }
+                Step::Arrive(peer, tag) => {
+                    let at = receives.iter().position(|(_, selector)| fits(selector, peer, tag));
+                    let expected = at.map(|at| receives.remove(at).0);
+                    prop_assert_eq!(posted.take(Key::new(peer, tag)), expected);
+                    if let Some(index) = expected {
+                        indices.remove(index);
+                    } else {
+                        let index = indices.insert(()).index();
+                        unexpected.push(index, Key::new(peer, tag));
+                        messages.push((index, peer, tag));
+                    }
+                }
+                Step::CancelReceive(at) if !receives.is_empty() => {
+                    let (index, _) = receives.remove(at % receives.len());
+                    posted.remove(index);
+                    indices.remove(index);
+                }
+                Step::CancelMessage(at) if !messages.is_empty() => {
+                    let (index, ..) = messages.remove(at % messages.len());
+                    unexpected.remove(index);
+                    indices.remove(index);
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+#[test]
+fn masks_beyond_the_tables_still_match_and_are_counted() {
+    let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+    let peer = Peer::from_number(1);
+    let pattern = |i: u64| Pattern::new(Selector::tag(i << 32).ignoring(i));
+    for i in 0..100 {
+        posted.push(i as u32, pattern(i));
+        unexpected.push(i as u32, Key::new(peer, Tag::new(i << 32)));
+    }
+    for i in (0..100).rev() {
+        assert_eq!(posted.take(Key::new(peer, Tag::new(i << 32))), Some(i as u32));
+        assert_eq!(unexpected.find(&pattern(i)), Some(i as u32));
+    }
+    assert!(posted.linear_searches > 0 && unexpected.linear_searches > 0);
+}
