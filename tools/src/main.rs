@@ -1,5 +1,6 @@
 //! The `halyard` command. Each subcommand is a module with its `Arguments` and a `main`.
 
+mod bench;
 mod config;
 mod env;
 mod exec;
@@ -25,6 +26,10 @@ enum Command {
     Run(run::Arguments),
     /// List every setting with its value, origin and help
     Config(config::Arguments),
+    /// Measure latency, rate and bandwidth between two ranks
+    ///
+    /// Alone, it starts two pinned local ranks. Under mpirun or srun, it measures the two that it is given.
+    Bench(bench::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -36,6 +41,7 @@ fn main() -> ExitCode {
         Command::Env(arguments) => env::main(arguments),
         Command::Run(arguments) => run::main(arguments),
         Command::Config(arguments) => config::main(arguments),
+        Command::Bench(arguments) => bench::main(arguments),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("halyard: {error:#}");

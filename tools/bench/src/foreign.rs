@@ -10,7 +10,8 @@ use halyard_tests::{DEADLINE, Mpi, Report, Run, Scratch, halyard};
 use serde_json::Value;
 
 use crate::case::Case;
-use crate::runner::{Runner, processors};
+use crate::processors::processors;
+use crate::runner::Runner;
 use crate::stacks::Stack;
 
 fn each_time(stack: &Stack, launch: fn(&Stack, &Case, Duration) -> f64) -> Box<dyn Runner> {
@@ -38,17 +39,14 @@ fn checked(stack: &Stack, report: Report) -> Report {
 /// The installed `halyard bench`.
 pub fn halyard_bench(stack: &Stack) -> Box<dyn Runner> {
     each_time(stack, |stack, Case { pattern, size }, budget| {
-        let (test, sizes, key) = match &**pattern {
-            "posted" | "unexpected" => (&**pattern, "--depths", pattern.clone()),
-            "latency" => ("latency", "--sizes", "latency".into()),
-            _ => ("bandwidth", "--sizes", "bandwidth".into()),
-        };
+        let test = if pattern == "rate" { "bandwidth" } else { pattern };
+        let steps = if matches!(test, "posted" | "unexpected") { "--depths" } else { "--sizes" };
         let mut bench = halyard();
-        bench.args(["bench", "--json", "--tests", test, sizes, &size.to_string()]);
+        bench.args(["bench", "--json", "--tests", test, steps, &size.to_string()]);
         bench.args(["--milliseconds", &budget.as_millis().to_string()]);
         let output = bench.envs(stack.environment.clone()).run().succeeded();
         let results: Value = serde_json::from_str(&output.stdout).unwrap();
-        results[key][0]["seconds_per_message"].as_f64().unwrap()
+        results[test][0]["seconds_per_message"].as_f64().unwrap()
     })
 }
 

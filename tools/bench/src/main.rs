@@ -7,6 +7,7 @@ mod case;
 mod figures;
 mod foreign;
 mod judge;
+mod processors;
 mod rounds;
 mod runner;
 mod stacks;

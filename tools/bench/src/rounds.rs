@@ -6,8 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::Duration;
 
-use halyard_report::table;
-use indicatif::{ProgressBar, ProgressStyle};
+use halyard_report::{progress_bar, table};
 use serde_json::{Value, json};
 
 use crate::figures::Turn;
@@ -44,9 +43,7 @@ impl Samples {
             turns().map(|turn| (&turn.stack, stacks::named(&turn.stack).unwrap())).collect();
         stacks.retain(|_, stack| is_installed(stack));
 
-        let style = ProgressStyle::with_template("{prefix} {wide_bar} {eta} left").unwrap();
-        let bar = ProgressBar::new((plan.rounds * plan.turns.len()) as u64);
-        let bar = bar.with_style(style).with_prefix(plan.name);
+        let bar = progress_bar(plan.name, plan.rounds * plan.turns.len());
         let budget = Duration::from_millis(plan.milliseconds.into());
         for rounds in Vec::from_iter(0..plan.rounds).chunks(ROUNDS_PER_START) {
             let mut runners = start(stacks.values());
@@ -68,7 +65,6 @@ impl Samples {
                 samples.any_failed = true;
             }
         }
-        bar.finish_and_clear();
         samples.times.retain(|(_, times)| times.len() == plan.rounds);
         samples
     }

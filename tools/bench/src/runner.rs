@@ -7,10 +7,10 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use halyard_report::two_processors;
 use halyard_tests::{Run, Running, Scratch, Stats};
 
 use crate::case::Case;
+use crate::processors::processors;
 use crate::stacks::Stack;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -29,11 +29,6 @@ impl<Launch: FnMut(&Case, Duration) -> f64 + Send> Runner for Launch {
     fn measure(&mut self, case: &Case, budget: Duration) -> f64 {
         self(case, budget)
     }
-}
-
-/// The processors of ranks 0 and 1.
-pub fn processors() -> [usize; 2] {
-    two_processors().expect("the benchmarks need two processors")
 }
 
 /// Two ranks that stay up, and sleep until they are given a case.

@@ -62,6 +62,7 @@ pub fn panels(group: &Group, samples: &Samples) -> Vec<Panel> {
         };
         figures.push(Panel {
             title: format!("{name}, {}", first.subject.case.value(1.0).1),
+            axis: "size",
             logarithmic: pattern == "latency",
             curves: libraries.into_iter().map(curve).collect(),
         });
@@ -71,6 +72,7 @@ pub fn panels(group: &Group, samples: &Samples) -> Vec<Panel> {
         let level = rows.iter().map(|figure| (figure.subject.case.size, 1.0)).collect();
         leads.push(Panel {
             title: format!("{name}, speed over the best peer's"),
+            axis: "size",
             logarithmic: false,
             curves: vec![
                 (library(&first.subject), rows.iter().filter_map(lead).collect()),

@@ -1,11 +1,16 @@
-//! What `halyard bench` and `make bench` share: where they run, and how they show their figures.
+//! What `halyard bench` and `make bench` share: reading sizes, and showing progress and figures.
 
 mod plot;
-mod processors;
 
 use halyard_config::{format_size, parse_size};
+use indicatif::{ProgressBar, ProgressStyle};
 pub use plot::{Panel, plot};
-pub use processors::two_processors;
+
+/// A bar of `steps` on standard error, if that is a terminal. It goes when it is dropped.
+pub fn progress_bar(label: &'static str, steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}, {eta} left");
+    ProgressBar::new(steps as u64).with_style(style.expect("it is well formed")).with_prefix(label)
+}
 
 /// Rows, the first of them the heading, as a table that reads well as text and as Markdown.
 pub fn table(rows: &[Vec<String>]) -> String {

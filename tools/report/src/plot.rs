@@ -12,6 +12,8 @@ use plotters::prelude::*;
 pub struct Panel {
     /// What is shown, with its unit.
     pub title: String,
+    /// What the horizontal axis counts. It is logarithmic.
+    pub axis: &'static str,
     /// Whether the vertical axis is logarithmic.
     pub logarithmic: bool,
     /// Each curve's name, and its value at each size.
@@ -75,7 +77,7 @@ fn draw(
         .configure_mesh()
         .max_light_lines(0)
         .label_style(("sans-serif", 14))
-        .x_desc("bytes")
+        .x_desc(panel.axis)
         .x_labels(((right - left) as usize + 2).min(14))
         .x_label_formatter(&|x| format_size(x.exp2().round() as usize))
         .y_labels(if panel.logarithmic { decades + 1 } else { 8 })

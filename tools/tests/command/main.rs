@@ -1,5 +1,6 @@
 //! The `halyard` command, run as users run it. The `mpi` suite has its tests with real MPIs.
 
+mod bench;
 mod config;
 mod launchers;
 mod run;

@@ -12,7 +12,11 @@ fn listed(list: &str) -> Vec<usize> {
 }
 
 /// The first allowed processor and the next one on another core, or failing that on the same core.
-pub fn two_processors() -> Option<[usize; 2]> {
+pub fn processors() -> [usize; 2] {
+    find().expect("the benchmarks need two processors")
+}
+
+fn find() -> Option<[usize; 2]> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let allowed = listed(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?);
     let (&first, others) = allowed.split_first()?;
