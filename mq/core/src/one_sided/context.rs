@@ -3,7 +3,6 @@
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
-use std::time::Instant;
 
 use halyard_hal::{Error, ErrorKind, Peer, Result, Span};
 
@@ -12,6 +11,7 @@ use super::atomic::AnyAtomic;
 use super::link::Link;
 use super::route::Router;
 use super::{Atomic, Completion, Domain, Key, Location, Notify, Pause, Remote, Word};
+use crate::Deadline;
 
 /// An independent stream of one-sided operations. It holds no lock and shares none.
 ///
@@ -44,7 +44,7 @@ impl Context {
     }
 
     /// Copies `source` to `to`. The bytes arrive with no further call; a quiet waits for that.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, to: Location<'_>, source: &[u8]) -> Result<()> {
         // SAFETY: `flush` ends the loan.
         unsafe { self.start_put(to, Span::of(source), Notify::NONE) }?;
@@ -54,7 +54,7 @@ impl Context {
 
     /// Like [`put`](Self::put), then runs `update` on `signal`, a 64-bit word at the same peer.
     /// Whoever sees the update sees the bytes, and a put that fails does not signal.
-    #[inline]
+    #[inline(always)]
     pub fn put_signal(
         &mut self,
         to: Location<'_>,
@@ -69,7 +69,7 @@ impl Context {
     }
 
     /// Fills `into` from `from`.
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, from: Location<'_>, into: &mut [u8]) -> Result<()> {
         // SAFETY: `outcome` ends the loan.
         unsafe { self.start_get(from, Span::of_mut(into), Notify::CALLER) }?;
@@ -78,7 +78,7 @@ impl Context {
 
     /// Runs `operation` on the word at `on`. It takes effect with no further call; a quiet waits
     /// for that.
-    #[inline]
+    #[inline(always)]
     pub fn atomic<W: Word>(&mut self, on: Location<'_>, operation: Atomic<W>) -> Result<()> {
         // SAFETY: nothing is lent.
         unsafe { self.start_atomic(on, operation, ptr::null_mut(), Notify::NONE) }?;
@@ -87,7 +87,7 @@ impl Context {
     }
 
     /// Runs `operation` on the word at `on`, and returns the word's earlier value.
-    #[inline]
+    #[inline(always)]
     pub fn fetch_atomic<W: Word>(&mut self, on: Location<'_>, operation: Atomic<W>) -> Result<W> {
         let mut earlier = W::default();
         // SAFETY: `outcome` ends the loan.
@@ -234,15 +234,15 @@ impl Context {
     pub fn wait_until(
         &mut self,
         writer: Option<Peer>,
-        deadline: Option<Instant>,
+        deadline: impl Into<Deadline>,
         mut ready: impl FnMut() -> bool,
     ) -> Result<()> {
-        let mut pause = Pause::default();
+        let (mut pause, mut deadline) = (Pause::default(), deadline.into());
         while !ready() {
             if self.progress() {
                 pause = Pause::default();
             } else if pause.once()
-                && let Err(error) = self.worth_waiting(writer, deadline)
+                && let Err(error) = self.worth_waiting(writer, &mut deadline)
                 // The writer may have done its part just before it left.
                 && !ready()
             {
@@ -254,8 +254,8 @@ impl Context {
     }
 
     #[cold]
-    fn worth_waiting(&mut self, writer: Option<Peer>, deadline: Option<Instant>) -> Result<()> {
-        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+    fn worth_waiting(&mut self, writer: Option<Peer>, deadline: &mut Deadline) -> Result<()> {
+        if deadline.has_passed() {
             let writer = writer.map_or("a peer".into(), |peer| peer.to_string());
             let message = format!("the deadline passed while waiting for {writer}");
             return Err(Error::new(ErrorKind::TimedOut, message));

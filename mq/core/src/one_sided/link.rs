@@ -85,7 +85,7 @@ pub(super) struct Link {
 
 impl Link {
     pub fn new(peer: Peer, socket: Arc<Descriptor>, local: bool) -> Self {
-        Self { peer, local, stream: Stream::new(socket), pending: VecDeque::new(), sent: 0 }
+        Self { peer, local, stream: Stream::new(socket, local), pending: VecDeque::new(), sent: 0 }
     }
 
     pub fn peer(&self) -> Peer {

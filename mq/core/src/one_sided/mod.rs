@@ -4,18 +4,20 @@
 //! peer by any means, and the peer attaches it as a [`Remote`]. A [`Context`] carries operations
 //! on a [`Location`], each by the fastest [`Path`] that reaches it.
 //!
-//! ```no_run
-//! # use halyard::one_sided::{Atomic, Domain, Key, Options};
-//! # fn exchange(mine: [u8; Key::PACKED_BYTES]) -> Vec<u8> { mine.into() }
-//! # fn example(domain: Domain, peer: halyard_hal::Peer) -> halyard_hal::Result<()> {
-//! let region = domain.allocate(4096, Options::default())?;
-//! let theirs = Key::unpack(&exchange(region.key().pack()))?;
+//! ```
+//! use halyard::Endpoint;
+//! use halyard::one_sided::{Atomic, Key, Options};
 //!
-//! let mut context = domain.context();
-//! let remote = context.attach(peer, &theirs)?;
+//! let (origin, target) = (Endpoint::builder().open()?, Endpoint::builder().open()?);
+//! let region = target.domain().allocate(4096, Options::default())?;
+//! let packed = region.key().pack();
+//!
+//! let mut context = origin.domain().context();
+//! let remote = context.attach(origin.add_peer(&target.address())?, &Key::unpack(&packed)?)?;
 //! context.put_signal(remote.at(8), b"hello", remote.at(0), Atomic::Add(1))?;
 //! context.quiet()?;
-//! # Ok(()) }
+//! assert_eq!(region.atomic(0, Atomic::<u64>::Load)?, 1);
+//! # Ok::<(), halyard::Error>(())
 //! ```
 
 mod action;

@@ -74,14 +74,19 @@ impl Location<'_> {
         Access { key: self.key, address: self.address, length, needs }
     }
 
-    /// Checks `action` against what is known here, and gives its address if that is mapped.
+    /// The address for `action` in this process, if it is mapped and allowed.
     #[inline(always)]
-    pub(super) fn admit(&self, action: &Action) -> Result<Option<*mut u8>> {
-        let Some(remote) = self.remote else { return Ok(None) };
+    pub(super) fn mapped(&self, action: &Action) -> Option<*mut u8> {
+        self.remote?.view.as_ref()?.admit(self.access(action)).ok()
+    }
+
+    /// Checks `action` against what is known here.
+    pub(super) fn check(&self, action: &Action) -> Result<()> {
         let access = self.access(action);
-        match &remote.view {
-            Some(view) => view.admit(access).map(Some),
-            None => remote.key.admit(access).map(|_| None),
+        match self.remote {
+            Some(Remote { view: Some(view), .. }) => view.admit(access).map(drop),
+            Some(remote) => remote.key.admit(access).map(drop),
+            None => Ok(()),
         }
         .map_err(|refusal| refusal.explain(self.peer, access))
     }

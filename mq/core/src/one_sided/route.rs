@@ -74,14 +74,27 @@ impl Router {
         self.busy.is_empty()
     }
 
+    /// Carries out `action` if `at` is mapped and allows it. Only this is inlined into callers.
+    ///
     /// # Safety
     /// The action's local memory is valid as the [`Context`] call that made it demands.
+    #[inline(always)]
+    unsafe fn try_mapped(&mut self, at: Location, action: Action) -> bool {
+        let Some(target) = at.mapped(&action) else { return false };
+        // SAFETY: the caller's promise, and the view admits it.
+        unsafe { action.apply(target) };
+        self.tally.count(Path::Mapped, action.length());
+        true
+    }
+
+    /// # Safety
+    /// As for [`Router::try_mapped`].
     #[inline(always)]
     pub unsafe fn start(&mut self, at: Location, action: Action, notify: Notify) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.go_direct(at, action)? {
-                return self.send(at.peer, (at.access(&action), action), None, notify);
+            if !self.try_mapped(at, action) {
+                return self.start_unmapped(at, action, None, notify);
             }
         }
         self.reports.finish(notify, at.peer, Ok(()));
@@ -89,8 +102,8 @@ impl Router {
     }
 
     /// # Safety
-    /// As for [`Router::start`].
-    #[inline]
+    /// As for [`Router::try_mapped`].
+    #[inline(always)]
     pub unsafe fn start_signalled(
         &mut self,
         to: Location,
@@ -99,33 +112,42 @@ impl Router {
         update: Action,
         notify: Notify,
     ) -> Result<()> {
-        signal.admit(&update)?;
+        if signal.mapped(&update).is_none() {
+            signal.check(&update)?;
+        }
         // SAFETY: the caller's promise.
         unsafe {
-            if self.go_direct(to, put)? {
+            if self.try_mapped(to, put) {
                 return self.start(signal, update, notify);
             }
-            // The signal follows its data down the stream, even if its word is mapped.
-            let signal = (signal.access(&update), update);
-            self.send(to.peer, (to.access(&put), put), Some(signal), notify)
+            self.start_unmapped(to, put, Some((signal, update)), notify)
         }
     }
 
-    /// Carries out `action` now, if a path allows that.
-    #[inline(always)]
-    unsafe fn go_direct(&mut self, at: Location, action: Action) -> Result<bool> {
-        let path = match at.admit(&action)? {
-            Some(target) => {
-                // SAFETY: the caller's promise, and the view admits it.
-                unsafe { action.apply(target) };
-                Some(Path::Mapped)
+    #[inline(never)]
+    unsafe fn start_unmapped(
+        &mut self,
+        at: Location,
+        action: Action,
+        signal: Option<(Location, Action)>,
+        notify: Notify,
+    ) -> Result<()> {
+        at.check(&action)?;
+        let (peer, access) = (at.peer, at.access(&action));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Some(path) = self.take_shortcut(peer, access, action, at.remote.is_none())? else {
+                // The signal follows its data down the stream, even if its word is mapped.
+                let signal = signal.map(|(signal, update)| (signal.access(&update), update));
+                return self.send(peer, (access, action), signal, notify);
+            };
+            self.tally.count(path, action.length());
+            if let Some((signal, update)) = signal {
+                return self.start(signal, update, notify);
             }
-            // SAFETY: the caller's promise.
-            None => unsafe {
-                self.take_shortcut(at.peer, at.access(&action), action, at.remote.is_none())?
-            },
-        };
-        Ok(path.inspect(|&path| self.tally.count(path, action.length())).is_some())
+        }
+        self.reports.finish(notify, peer, Ok(()));
+        Ok(())
     }
 
     unsafe fn take_shortcut(

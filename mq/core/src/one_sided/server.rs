@@ -37,7 +37,7 @@ pub(super) struct Server {
 
 impl Server {
     pub fn new(table: Arc<Table>, channel: Channel) -> Self {
-        let (stream, local) = (Stream::new(channel.socket), channel.local);
+        let (stream, local) = (Stream::new(channel.socket, channel.local), channel.local);
         Self { table, stream, local, seat: None, refused: None, behind: false }
     }
 

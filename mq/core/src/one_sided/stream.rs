@@ -10,6 +10,7 @@ use std::sync::Arc;
 use halyard_hal::{Descriptor, Span, cpu};
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::sys::socket::{setsockopt, sockopt::SndBuf};
 use zerocopy::FromBytes;
 
 use super::wire::CHUNK;
@@ -18,6 +19,8 @@ const SMALLEST_INBOX: usize = 1024;
 const LARGEST_INBOX: usize = 4 * CHUNK;
 /// A payload this long is worth a system call of its own, to save copying it.
 const SEND_IN_PLACE: usize = 8 << 10;
+/// Enough that a long transfer goes on while the other end is being woken.
+const LOCAL_SOCKET_BYTES: usize = 8 * CHUNK;
 const SEND_FLAGS: libc::c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
 /// Whether the other end of `socket` has closed it.
@@ -48,7 +51,11 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub fn new(socket: Arc<Descriptor>) -> Self {
+    pub fn new(socket: Arc<Descriptor>, local: bool) -> Self {
+        // TCP sizes its own buffers. The kernel may grant less, which only costs speed.
+        if local {
+            let _ = setsockopt(&*socket, SndBuf, &LOCAL_SOCKET_BYTES);
+        }
         Self { socket, passed: None, inbox: Vec::new(), read: 0, filled: 0, outbox: Vec::new() }
     }
 

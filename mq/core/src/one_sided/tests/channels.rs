@@ -16,7 +16,7 @@ use super::*;
 
 /// A blocking socket to the target's service thread.
 fn raw_channel(pair: &Pair) -> UnixStream {
-    let channel = pair.origin.service.handle().open_channel(pair.names.remote.peer(), soon());
+    let channel = pair.origin.service.handle().open_channel(pair.names.remote.peer(), None);
     let socket = UnixStream::from(channel.unwrap().socket.as_fd().try_clone_to_owned().unwrap());
     socket.set_nonblocking(false).unwrap();
     socket

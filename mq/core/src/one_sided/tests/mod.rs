@@ -7,7 +7,7 @@ mod processes;
 mod refusals;
 
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{panic, ptr, thread};
 
 use halyard_config::Settings;
@@ -19,10 +19,6 @@ use super::*;
 use crate::service::{Offering, Service};
 
 const PATIENCE: Duration = Duration::from_secs(180);
-
-fn soon() -> Option<Instant> {
-    Some(Instant::now() + PATIENCE)
-}
 
 /// Runs `test` on a thread of the same name, and fails if it hangs.
 fn in_time(test: impl FnOnce() + Send + 'static) {

@@ -110,7 +110,7 @@ fn a_killed_peer_fails_what_is_pending_and_others_carry_on() {
             let failures = std::iter::from_fn(|| context.next_completion());
             let failures = failures.map(|completion| lost(completion.result.unwrap_err())).count();
             assert_eq!(failures, if way.of_copies() == Path::Served { 2 } else { 0 });
-            lost(context.wait_until(Some(doomed.peer()), soon(), || false).unwrap_err());
+            lost(context.wait_until(Some(doomed.peer()), PATIENCE, || false).unwrap_err());
             if way != Way::Mapped {
                 lost(context.get(at, &mut [0]).unwrap_err());
             }
@@ -128,7 +128,7 @@ fn an_origin_killed_in_the_middle_of_a_copy_does_not_block_deregistration() {
         let window = node.open(LENGTH, Options::default());
         let child = spawn(Way::Lent, &card(&node, window.region.key()));
         let begun = || contents(window.region.span().part(0, 1)) == [1];
-        node.domain.context().wait_until(None, soon(), begun).unwrap();
+        node.domain.context().wait_until(None, PATIENCE, begun).unwrap();
         kill(child.pid(), Signal::SIGKILL).unwrap();
         let id = window.region.key().id();
         drop(window);
@@ -156,7 +156,7 @@ fn contended_atomics_add_up_across_paths_and_processes() {
             own += 1;
             load(8) == total
         };
-        node.domain.context().wait_until(None, soon(), contend).unwrap();
+        node.domain.context().wait_until(None, PATIENCE, contend).unwrap();
         children.into_iter().for_each(|child| _ = child.finish_within(PATIENCE).succeeded());
         assert_eq!((load(0), load(8)), (total + own, total));
         assert_eq!(region.atomic(16, Atomic::<u32>::Load).unwrap(), 3 * total as u32);
