@@ -1,9 +1,11 @@
 //! What Halyard's test suites share. A helper that fails panics, with all that it saw.
 
 mod compile;
+pub mod conformance;
 mod mpi;
 mod places;
 mod process;
+mod roles;
 mod stats;
 pub mod workloads;
 
@@ -14,6 +16,7 @@ pub use compile::compile;
 pub use mpi::{Job, Mpi, Report, Via};
 pub use places::{Scratch, cached, halyard, repository, staged};
 pub use process::{DEADLINE, Output, Run, Running};
+pub use roles::{again, in_time, refuse, role};
 pub use stats::Stats;
 
 /// Ends a test that cannot run here, and says why. `make test` counts it as skipped.

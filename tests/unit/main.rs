@@ -1,3 +1,6 @@
 //! The part of the `unit` suite that crosses crates.
 
+mod backends;
+mod engine;
 mod harness;
+mod locks;

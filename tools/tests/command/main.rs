@@ -2,6 +2,7 @@
 
 mod bench;
 mod config;
+mod examples;
 mod launchers;
 mod run;
 

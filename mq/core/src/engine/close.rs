@@ -1,6 +1,6 @@
 //! Closing: what was accepted for sending is seen out, within a time limit.
 
-use halyard_hal::{Error, ErrorKind, MatchedQueue, Result};
+use halyard_hal::{Completion, Error, ErrorKind, MatchedQueue, Outcome, Result};
 
 use super::Engine;
 use super::wire::Frame;
@@ -28,7 +28,8 @@ impl Engine {
         if std::mem::replace(&mut self.state.closing, true) || self.process != std::process::id() {
             return Ok(());
         }
-        let flushed = self.is_flushed() || self.linger();
+        let lingered = !self.is_flushed();
+        let flushed = !lingered || self.linger();
         if let Some(directory) = &self.settings.stats {
             self.statistics().record(directory);
         }
@@ -36,12 +37,23 @@ impl Engine {
         for (peer, _) in self.state.links.iter() {
             self.state.service.hang_up(peer);
         }
-        if flushed { Ok(()) } else { Err(self.unsent()) }
+        let failure = |completion: Completion| match completion.outcome {
+            Outcome::Failed(error) => Some(error),
+            _ => None,
+        };
+        match flushed {
+            true if lingered => {
+                self.state.completions.drain(..).find_map(failure).map_or(Ok(()), Err)
+            }
+            true => Ok(()),
+            false => Err(self.unsent()),
+        }
     }
 
     fn linger(&mut self) -> bool {
         // Two endpoints that close with offers to each other must not wait for each other.
         self.state.abandon_all_receives();
+        self.state.completions.clear();
         let linked = self.state.links.iter().filter(|(_, link)| link.dialled);
         for peer in linked.map(|(peer, _)| peer).collect::<Vec<_>>() {
             self.state.notify(peer, Frame::Goodbye);
