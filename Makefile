@@ -28,6 +28,17 @@ PARTS += cli
 install-cli:
 	$(call program,$(BUILT)/halyard,bin/halyard)
 
+# The pml component is built once for each prefix in OPEN_MPI. Those of earlier installs stay.
+OPEN_MPI ?= /usr
+PARTS += ompi
+needs-ompi: $(if $(filter /usr,$(OPEN_MPI)),setup-openmpi)
+install-ompi:
+	@for prefix in $(OPEN_MPI); do \
+		id=$$(mq/ompi/build-component.sh $$prefix $(BUILT)/libhalyard_ompi.a $(BUILT)/openmpi) || exit; \
+		file=openmpi/$$id/mca_pml_halyard.so; \
+		[ -z "$$id" ] || { $(call program,$(BUILT)/$$file,lib/halyard/$$file); } || exit; \
+	done
+
 build: setup-toolchain $(addprefix needs-,$(PARTS))
 	$(CARGO) build --profile $(PROFILE) $(addprefix -p halyard-,$(PARTS))
 

@@ -41,12 +41,13 @@ pub enum Stage {
 }
 
 impl Engine {
-    /// Sends a short message if nothing is in its way.
+    /// Sends a short message if nothing is in its way, and says whether it did. It spares a face
+    /// the making of a request; after `false`, [`MatchedQueue::send`] does whatever else it takes.
     ///
     /// # Safety
     /// The span is readable.
     #[inline(always)]
-    pub(crate) unsafe fn send_at_once(&mut self, peer: Peer, tag: Tag, span: Span) -> bool {
+    pub unsafe fn send_at_once(&mut self, peer: Peer, tag: Tag, span: Span) -> bool {
         let length = span.len();
         let Some(link) = self.state.links.get(peer) else { return false };
         let (true, Some(route)) = (length < link.express_below, &link.route) else { return false };

@@ -1,0 +1,116 @@
+/* Sends of every mode. A short one with a clear way leaves at once, and needs no request. */
+#include "ompi_config.h"
+
+#include "ompi/mca/pml/base/pml_base_bsend.h"
+
+#include "peers.h"
+#include "request.h"
+
+ALWAYS_INLINE bool sent_at_once(struct layout layout, struct label label,
+                                mca_pml_base_send_mode_t mode) {
+    return OPAL_LIKELY(mode != MCA_PML_BASE_SEND_SYNCHRONOUS && is_contiguous(layout) &&
+                       engine_send_at_once(label, data_of(layout)));
+}
+
+/* Copies the message to the attached buffer, and sends it from there by a request of our own. */
+static int send_buffered(struct layout layout, struct label label, ompi_communicator_t *comm) {
+    size_t length = data_of(layout).length;
+    void *copy = NULL;
+    /* A try that fails makes progress, which may free room. */
+    for (int tries = 0; length > 0 && !copy; tries++) {
+        if (tries == 2)
+            return MPI_ERR_BUFFER;
+        copy = mca_pml_base_bsend_request_alloc_buf(length);
+    }
+    struct request *request = request_take(comm);
+    if (!request) {
+        if (copy)
+            mca_pml_base_bsend_request_free(copy);
+        return MPI_ERR_NO_MEM;
+    }
+    if (copy) {
+        opal_convertor_t *convertor =
+            convertor_create(layout.base, layout.count, layout.type, SENDING);
+        convertor_pack(convertor, copy, length);
+        convertor_destroy(convertor);
+        request->buffered = copy;
+        request->encumbered = true;
+    }
+    request_activate(request);
+    engine_send(label, (struct data){copy, length}, NULL, &request->operation, false);
+    ompi_request_t *handle = &request->base;
+    int error = REQUEST_COMPLETE(handle) ? handle->req_status.MPI_ERROR : MPI_SUCCESS;
+    ompi_request_free(&handle);
+    return error;
+}
+
+static void post(struct request *request, struct layout layout, struct label label,
+                 mca_pml_base_send_mode_t mode) {
+    engine_send(label, data_of(layout), request_convertor(request, layout, SENDING),
+                &request->operation, mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
+}
+
+static NEVER_INLINE int send_in_turn(const void *buffer, size_t count, ompi_datatype_t *type,
+                                     int rank, int tag, mca_pml_base_send_mode_t mode,
+                                     ompi_communicator_t *comm, ompi_request_t **handle) {
+    struct layout layout = {buffer, count, type};
+    struct label label = label_to(comm, peer_of(comm, rank), tag);
+    if (mode == MCA_PML_BASE_SEND_BUFFERED)
+        return send_buffered(layout, label, comm);
+    if (handle) {
+        struct request *request = request_take(comm);
+        if (!request)
+            return MPI_ERR_NO_MEM;
+        *handle = &request->base;
+        request_activate(request);
+        post(request, layout, label, mode);
+        return MPI_SUCCESS;
+    }
+    struct operation operation;
+    operation_prepare(&operation);
+    opal_convertor_t *convertor = convertor_for(layout, SENDING);
+    engine_send(label, data_of(layout), convertor, &operation,
+                mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
+    await(&operation, NULL);
+    convertor_release(convertor);
+    return operation_status(&operation, MPI_STATUS_IGNORE);
+}
+
+int pml_send(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+             mca_pml_base_send_mode_t mode, ompi_communicator_t *comm) {
+    struct layout layout = {buffer, count, type};
+    if (sent_at_once(layout, label_to(comm, known_peer(comm, rank), tag), mode))
+        return MPI_SUCCESS;
+    return send_in_turn(buffer, count, type, rank, tag, mode, comm, NULL);
+}
+
+int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+              mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **handle) {
+    struct layout layout = {buffer, count, type};
+    /* Open MPI's one request that is always complete. */
+    *handle = &ompi_request_empty;
+    if (sent_at_once(layout, label_to(comm, known_peer(comm, rank), tag), mode))
+        return MPI_SUCCESS;
+    return send_in_turn(buffer, count, type, rank, tag, mode, comm, handle);
+}
+
+static void start_send(struct request *request) {
+    ompi_communicator_t *comm = request->base.req_mpi_object.comm;
+    if (request->mode == MCA_PML_BASE_SEND_BUFFERED)
+        request_settle(request, send_buffered(request->layout, request->label, comm));
+    else
+        post(request, request->layout, request->label, request->mode);
+}
+
+int pml_isend_init(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                   mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                   ompi_request_t **handle) {
+    struct layout layout = {buffer, count, type};
+    struct request *request =
+        request_persist(comm, layout, label_to(comm, peer_of(comm, rank), tag), start_send);
+    if (!request)
+        return MPI_ERR_NO_MEM;
+    request->mode = mode;
+    *handle = &request->base;
+    return MPI_SUCCESS;
+}
