@@ -23,9 +23,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 
 use inbound::Inbound;
 use link::{Link, Socket};
-use mailbox::{Mailbox, Shape};
+use mailbox::{INLINE, Mailbox, Shape};
 use segment::Segment;
-use stores::Stores;
 
 /// Polls between two rounds of housekeeping.
 const TIDY_EVERY: u32 = 4096;
@@ -40,6 +39,8 @@ pub struct Shm {
     links: Vec<Option<Box<Link>>>,
     inbound: Inbound,
     polls: u32,
+    /// The peer whose ring an idle poll prepares for the next payload.
+    last_written: Option<Peer>,
     /// The keys of `links`, for visiting them in turn.
     attached: Vec<Peer>,
     /// Detached peers that may still be writing, so that what they hold cannot be reused yet.
@@ -69,6 +70,7 @@ impl Shm {
             links: Vec::new(),
             inbound: Inbound::new(mailbox),
             polls: 0,
+            last_written: None,
             attached: Vec::new(),
             leaving: Vec::new(),
             unreliable_wakers: 0,
@@ -156,8 +158,10 @@ impl Endpoint for Shm {
     #[inline(always)]
     fn send(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> bool {
         let Some(link) = self.link(peer) else { return false };
-        if payload.len() >= Stores::WORTH_CHOOSING {
-            return link.send_long(header, payload);
+        if payload.len() > INLINE {
+            let sent = link.send_long(header, payload);
+            self.last_written = sent.then_some(peer);
+            return sent;
         }
         link.send_with(header, payload.len(), move |room| payload.write_to(room))
     }
@@ -169,11 +173,18 @@ impl Endpoint for Shm {
             self.tidy(sink);
         }
         let links = &self.links;
-        self.inbound.poll(sink, |sender| {
+        let any = self.inbound.poll(sink, |sender| {
             if let Some(Some(link)) = links.get(sender.index()) {
                 link.wake();
             }
-        })
+        });
+        if !any
+            && let Some(peer) = self.last_written
+            && !self.link(peer).is_some_and(Link::take_lines_ahead)
+        {
+            self.last_written = None;
+        }
+        any
     }
 
     unsafe fn get(&mut self, peer: Peer, local: Span, address: u64) -> Result<()> {

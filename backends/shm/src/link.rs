@@ -13,6 +13,9 @@ use crate::outbound::Outbound;
 use crate::segment::Segment;
 use crate::stores::Stores;
 
+/// More would queue ahead of the load that sees the next frame.
+const LINES_PER_POLL: usize = 4;
+
 pub struct Link {
     outbound: Outbound,
     stores: Stores,
@@ -52,7 +55,7 @@ impl Link {
         sent
     }
 
-    /// Sends a payload of [`Stores::WORTH_CHOOSING`] bytes or more.
+    /// Sends a payload that does not fit in a slot.
     #[inline(never)]
     pub fn send_long(&mut self, header: Header, payload: Payload<'_>) -> bool {
         let stores = &mut self.stores;
@@ -63,6 +66,15 @@ impl Link {
         });
         self.wake();
         sent
+    }
+
+    /// Asks for a few of the lines that the next payload will need, and says whether more remain.
+    #[inline(never)]
+    pub fn take_lines_ahead(&mut self) -> bool {
+        let Some(producer) = self.outbound.own_ring() else { return false };
+        (0..LINES_PER_POLL).all(|_| {
+            self.stores.next_to_take().inspect(|&ahead| producer.take_line(ahead)).is_some()
+        })
     }
 
     /// Wakes the peer if it sleeps.

@@ -40,6 +40,11 @@ impl Outbound {
         &self.mailbox
     }
 
+    #[inline]
+    pub fn own_ring(&self) -> Option<&Producer> {
+        self.own.as_ref().map(|own| &own.producer)
+    }
+
     /// As [`Producer::push`].
     #[inline(always)]
     pub fn push(

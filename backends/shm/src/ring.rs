@@ -88,6 +88,12 @@ impl Producer {
         self.at
     }
 
+    /// Starts taking the payload line that lies `ahead` bytes on, for writing.
+    #[inline]
+    pub fn take_line(&self, ahead: usize) {
+        cpu::prefetch_for_write(self.ring.bytes(self.at.byte.wrapping_add(ahead as u32)).0);
+    }
+
     /// Whether a frame with no payload would fit.
     #[inline]
     pub fn has_slot(&mut self) -> bool {

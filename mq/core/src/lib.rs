@@ -21,6 +21,7 @@ mod engine;
 mod list;
 mod matcher;
 pub mod one_sided;
+mod queue;
 #[allow(dead_code, unused_imports)]
 mod service;
 mod slab;

@@ -23,6 +23,12 @@ impl List {
     pub fn is_empty(&self) -> bool {
         self.head == NONE
     }
+
+    /// Whether `index` is the first or the last.
+    #[inline]
+    pub fn has_at_an_end(&self, index: u32) -> bool {
+        self.head == index || self.tail == index
+    }
 }
 
 #[derive(Clone, Copy, Default)]

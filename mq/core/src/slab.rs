@@ -1,5 +1,6 @@
 //! Growing storage whose handles go stale, so a late or forged one finds nothing.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Index, IndexMut};
 
 use crate::list::NONE;
@@ -36,6 +37,12 @@ impl<T> Default for Slab<T> {
     }
 }
 
+/// Fills a slot that is known to be empty, with no code to drop what it held.
+#[inline(always)]
+pub fn occupy<T>(slot: &mut Option<T>, value: T) {
+    std::mem::forget(slot.replace(value));
+}
+
 const OCCUPIED: &str = "an index in use names an occupied entry";
 
 impl<T> Slab<T> {
@@ -46,16 +53,29 @@ impl<T> Slab<T> {
 
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Handle {
+        // Nothing to drop on unwinding, so that the value can stay in registers.
+        let value = ManuallyDrop::new(value);
+        self.insert_with(|| ManuallyDrop::into_inner(value))
+    }
+
+    /// Inserts a value that is built in place.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Handle {
+        let handle = self.next_handle();
+        let entry = &mut self.entries[handle.index() as usize];
+        self.free = entry.next_free;
+        self.length += 1;
+        occupy(&mut entry.value, make());
+        handle
+    }
+
+    /// The handle that the next insertion will get.
+    #[inline(always)]
+    pub fn next_handle(&mut self) -> Handle {
         if self.free == NONE {
             self.grow();
         }
-        let index = self.free;
-        let entry = &mut self.entries[index as usize];
-        self.free = entry.next_free;
-        self.length += 1;
-        // A free entry holds `None`, so there is nothing to drop.
-        std::mem::forget(entry.value.replace(value));
-        Handle(u64::from(entry.generation) << 32 | u64::from(index))
+        self.handle(self.free)
     }
 
     #[cold]
@@ -66,12 +86,23 @@ impl<T> Slab<T> {
 
     #[inline(always)]
     pub fn remove(&mut self, index: u32) -> T {
+        self.release(index).value.take().expect(OCCUPIED)
+    }
+
+    /// Removes an entry, dropping its value where it lies.
+    #[inline(always)]
+    pub fn discard(&mut self, index: u32) {
+        self.release(index).value = None;
+    }
+
+    #[inline(always)]
+    fn release(&mut self, index: u32) -> &mut Entry<T> {
         let entry = &mut self.entries[index as usize];
-        let value = entry.value.take().expect(OCCUPIED);
+        assert!(entry.value.is_some(), "{OCCUPIED}");
         entry.generation = entry.generation.wrapping_add(1);
         entry.next_free = std::mem::replace(&mut self.free, index);
         self.length -= 1;
-        value
+        entry
     }
 
     #[inline]

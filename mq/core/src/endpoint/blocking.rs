@@ -4,10 +4,10 @@ use std::io::{IoSlice, IoSliceMut};
 
 use halyard_hal::lock::RawMutex;
 use halyard_hal::{
-    Buffer, Completion, Envelope, MatchedQueue, Outcome, Peer, Result, Selector, SendMode, Span,
-    Tag,
+    Buffer, Envelope, MatchedQueue, Outcome, Peer, Result, Selector, SendMode, Span, Tag,
 };
 
+use super::operations::Record;
 use super::{Endpoint, Inner, timed_out};
 use crate::slab::Handle;
 use crate::wait::Deadline;
@@ -92,11 +92,9 @@ impl<L: RawMutex> Endpoint<L> {
         let envelope = Envelope::new(peer, tag, buffer.len());
         let handle = {
             let Inner { engine, operations, .. } = &mut *self.shared.lock();
-            operations.start(None, |context| {
-                // SAFETY: the caller's promise, and the loan below lasts until completion.
-                let pending = unsafe { engine.send(peer, tag, buffer, mode, context) }?;
-                Ok(pending.ok_or(Completion::new(context, envelope, Outcome::Done)))
-            })?
+            // SAFETY: the caller's promise, and the loan below lasts until completion.
+            let post = |context| unsafe { engine.send(peer, tag, buffer, mode, context) };
+            operations.start(None, Some(envelope), post)?
         };
         Loan { endpoint: self, handle }.settle(Deadline::NEVER).map(drop)
     }
@@ -112,9 +110,9 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<Envelope> {
         let handle = {
             let Inner { engine, operations, .. } = &mut *self.shared.lock();
-            operations.start(None, |context| {
+            operations.start(None, None, |context| {
                 // SAFETY: the caller's promise, and the loan below lasts until completion.
-                unsafe { engine.receive(selector, buffer, context) }.map(Ok)
+                unsafe { engine.receive(selector, buffer, context) }.map(Some)
             })?
         };
         Loan { endpoint: self, handle }.settle(deadline)
@@ -131,36 +129,41 @@ impl<L: RawMutex> Loan<'_, L> {
     #[inline(always)]
     fn settle(self, deadline: Deadline) -> Result<Envelope> {
         let ready = self.look(&mut self.endpoint.shared.lock());
-        let ended = ready.or_else(|| self.endpoint.block(deadline, |inner| self.look(inner)));
-        let completion = ended.unwrap_or_else(|| self.recall());
+        if ready.or_else(|| self.endpoint.block(deadline, |inner| self.look(inner))).is_none() {
+            self.recall();
+        }
+        let Record { envelope, outcome, .. } =
+            self.endpoint.shared.lock().operations.take(self.handle.index());
         std::mem::forget(self);
-        match completion.outcome {
-            Outcome::Failed(error) => Err(error),
-            Outcome::Cancelled => Err(timed_out("a message")),
-            _ => Ok(completion.envelope),
+        match outcome {
+            Some(Outcome::Failed(error)) => Err(error),
+            Some(Outcome::Cancelled) => Err(timed_out("a message")),
+            _ => Ok(envelope),
         }
     }
 
+    /// `None` while the operation is pending.
     #[inline(always)]
-    fn look(&self, inner: &mut Inner<L>) -> Option<Completion> {
+    fn look(&self, inner: &mut Inner<L>) -> Option<()> {
         inner.operations.collect(&mut inner.engine);
-        inner.operations.take(self.handle.index()).map(|(completion, _)| completion)
+        inner.operations.is_finished(self.handle.index()).then_some(())
     }
 
     /// Cancels the operation, and waits for its end with no handler running.
     #[cold]
-    fn recall(&self) -> Completion {
+    fn recall(&self) {
         let shared = &self.endpoint.shared;
         {
             let Inner { engine, operations, .. } = &mut *shared.lock();
-            operations.cancel(engine, self.handle);
+            operations.cancel(engine, self.handle.index());
         }
-        shared.wait(Deadline::NEVER, |inner| self.look(inner)).expect("this wait has no deadline")
+        shared.wait(Deadline::NEVER, |inner| self.look(inner));
     }
 }
 
 impl<L: RawMutex> Drop for Loan<'_, L> {
     fn drop(&mut self) {
         self.recall();
+        self.endpoint.shared.lock().operations.take(self.handle.index());
     }
 }

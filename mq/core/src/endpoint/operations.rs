@@ -1,50 +1,59 @@
 //! The endpoint's record of each operation, from its start until its caller takes the result.
+//!
+//! Records are flat, and are written and read field by field, since moving one whole is slow.
 
-use halyard_hal::{Completion, MatchedQueue, RequestId, Result};
+use std::mem::ManuallyDrop;
+
+use halyard_hal::{Completion, Envelope, MatchedQueue, Outcome, Peer, RequestId, Result, Tag};
 
 use crate::engine::Engine;
 use crate::list::{List, Nodes};
-use crate::slab::{Handle, Slab};
+use crate::slab::{Handle, Slab, occupy};
 
 #[derive(Default)]
 pub struct Operations {
     records: Slab<Record>,
-    /// Those that have completed and own their buffer, oldest first.
+    /// The requests that have completed, oldest first.
     finished: List,
     nodes: Nodes,
 }
 
-struct Record {
-    state: State,
+pub struct Record {
     /// `None` for a blocking call, which borrows its buffer and takes its own result.
-    buffer: Option<Vec<u8>>,
+    pub buffer: Option<Vec<u8>>,
+    pub envelope: Envelope,
+    /// `None` while it is pending.
+    pub outcome: Option<Outcome>,
+    id: RequestId,
 }
-
-enum State {
-    Pending(RequestId),
-    Finished(Completion),
-}
-
-/// What an operation's start gave: an id, or at once a result.
-pub type Started = std::result::Result<RequestId, Completion>;
 
 impl Operations {
-    /// Records an operation that `start` posts with the context it is given.
+    /// Records an operation that `post` starts with the context it is given, or completes at once.
+    /// `envelope` is what a send will report.
     #[inline(always)]
     pub fn start(
         &mut self,
         buffer: Option<Vec<u8>>,
-        start: impl FnOnce(u64) -> Result<Started>,
+        envelope: Option<Envelope>,
+        post: impl FnOnce(u64) -> Result<Option<RequestId>>,
     ) -> Result<Handle> {
-        let handle =
-            self.records.insert(Record { state: State::Pending(RequestId(u64::MAX)), buffer });
-        match start(handle.0) {
-            Ok(Ok(id)) => self.records[handle.index()].state = State::Pending(id),
-            Ok(Err(completion)) => self.finish(completion),
+        // The caller's buffer must outlive the post, even if that unwinds.
+        let (owned, buffer) = (buffer.is_some(), ManuallyDrop::new(buffer));
+        let pending = match post(self.records.next_handle().0) {
+            Ok(pending) => pending,
             Err(error) => {
-                self.records.remove(handle.index());
+                drop(ManuallyDrop::into_inner(buffer));
                 return Err(error);
             }
+        };
+        let handle = self.records.insert_with(|| Record {
+            buffer: ManuallyDrop::into_inner(buffer),
+            envelope: envelope.unwrap_or(Envelope::new(Peer::from_number(0), Tag::new(0), 0)),
+            outcome: pending.is_none().then_some(Outcome::Done),
+            id: pending.unwrap_or(RequestId(Handle::STALE.0)),
+        });
+        if owned && pending.is_none() {
+            self.nodes.push(&mut self.finished, handle.index(), ());
         }
         Ok(handle)
     }
@@ -52,51 +61,46 @@ impl Operations {
     /// Files the engine's completions.
     #[inline(always)]
     pub fn collect(&mut self, engine: &mut Engine) {
-        while let Some(completion) = engine.next_completion() {
-            self.finish(completion);
+        while let Some(Completion { context, envelope, outcome, .. }) = engine.next_completion() {
+            let index = Handle(context).index();
+            let outcome = ManuallyDrop::new(outcome);
+            let record = &mut self.records[index];
+            record.envelope = envelope;
+            occupy(&mut record.outcome, ManuallyDrop::into_inner(outcome));
+            if record.buffer.is_some() {
+                self.nodes.push(&mut self.finished, index, ());
+            }
         }
+    }
+
+    /// Whether the request has completed, or `None` if there is no such request.
+    #[inline(always)]
+    pub fn request_is_finished(&mut self, handle: Handle) -> Option<bool> {
+        let record = self.records.get(handle).filter(|record| record.buffer.is_some())?;
+        Some(record.outcome.is_some())
     }
 
     #[inline(always)]
-    fn finish(&mut self, completion: Completion) {
-        let index = Handle(completion.context).index();
-        let record = &mut self.records[index];
-        record.state = State::Finished(completion);
-        if record.buffer.is_some() {
-            self.nodes.push(&mut self.finished, index, ());
-        }
+    pub fn is_finished(&self, index: u32) -> bool {
+        self.records[index].outcome.is_some()
     }
 
-    /// Whether `handle` names an operation that owns its buffer and whose result is untaken.
-    #[inline]
-    pub fn is_request(&mut self, handle: Handle) -> bool {
-        self.records.get(handle).is_some_and(|record| record.buffer.is_some())
+    pub fn cancel(&mut self, engine: &mut Engine, index: u32) {
+        engine.cancel(self.records[index].id);
     }
 
-    pub fn cancel(&mut self, engine: &mut Engine, handle: Handle) {
-        if let Some(Record { state: State::Pending(id), .. }) = self.records.get(handle) {
-            engine.cancel(*id);
-        }
-    }
-
-    /// The result and buffer of the operation at `index`, if it has completed.
+    /// The request that completed first of those not yet taken.
     #[inline(always)]
-    pub fn take(&mut self, index: u32) -> Option<(Completion, Vec<u8>)> {
-        if let State::Pending(_) = self.records[index].state {
-            return None;
-        }
-        let Record { state: State::Finished(completion), buffer } = self.records.remove(index)
-        else {
-            return None;
-        };
-        if buffer.is_some() {
+    pub fn oldest_finished(&self) -> Option<Handle> {
+        (!self.finished.is_empty()).then(|| self.records.handle(self.finished.head))
+    }
+
+    /// Ends the record of an operation that has completed.
+    #[inline(always)]
+    pub fn take(&mut self, index: u32) -> Record {
+        if self.records[index].buffer.is_some() {
             self.nodes.remove(&mut self.finished, index);
         }
-        Some((completion, buffer.unwrap_or_default()))
-    }
-
-    #[inline]
-    pub fn take_oldest(&mut self) -> Option<(Completion, Vec<u8>)> {
-        if self.finished.is_empty() { None } else { self.take(self.finished.head) }
+        self.records.remove(index)
     }
 }

@@ -3,10 +3,10 @@
 
 use halyard_hal::lock::RawMutex;
 use halyard_hal::{
-    Claim, Completion, Envelope, MatchedQueue, Outcome, Peer, RequestId, Result, Selector,
-    SendMode, Span, Tag,
+    Claim, Envelope, MatchedQueue, Outcome, Peer, RequestId, Result, Selector, SendMode, Span, Tag,
 };
 
+use super::operations::Record;
 use super::{Endpoint, Inner, timed_out};
 use crate::engine::{Engine, invalid};
 use crate::slab::Handle;
@@ -32,12 +32,6 @@ pub struct Completed {
 }
 
 impl Completed {
-    #[inline]
-    fn new((completion, buffer): (Completion, Vec<u8>)) -> Self {
-        let Completion { context, envelope, outcome, .. } = completion;
-        Self { request: Request(context), envelope, outcome, buffer }
-    }
-
     /// The bytes that were sent or received: none, if it failed or was cancelled.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
@@ -76,12 +70,10 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<Request> {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
         let span = Span::of(&buffer);
-        let handle = operations.start(Some(buffer), |context| {
-            // SAFETY: the record keeps the vector untouched until the send completes.
-            let pending = unsafe { engine.send(peer, tag, span.into(), mode, context) }?;
-            let envelope = Envelope::new(peer, tag, span.len());
-            Ok(pending.ok_or(Completion::new(context, envelope, Outcome::Done)))
-        });
+        let envelope = Envelope::new(peer, tag, span.len());
+        // SAFETY: the record keeps the vector untouched until the send completes.
+        let post = |context| unsafe { engine.send(peer, tag, span.into(), mode, context) };
+        let handle = operations.start(Some(buffer), Some(envelope), post);
         handle.map(|handle| Request(handle.0))
     }
 
@@ -110,7 +102,8 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<Request> {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
         let span = Span::of_mut(&mut buffer);
-        let handle = operations.start(Some(buffer), |context| post(engine, span, context).map(Ok));
+        let handle =
+            operations.start(Some(buffer), None, |context| post(engine, span, context).map(Some));
         handle.map(|handle| Request(handle.0))
     }
 
@@ -118,24 +111,29 @@ impl<L: RawMutex> Endpoint<L> {
     /// offered is cancelled by its receiver, so that needs the receiver to make progress.
     pub fn cancel(&self, request: Request) {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
-        if operations.is_request(Handle(request.0)) {
-            operations.cancel(engine, Handle(request.0));
+        if operations.request_is_finished(Handle(request.0)) == Some(false) {
+            operations.cancel(engine, Handle(request.0).index());
         }
     }
 
     /// Makes progress once, and takes the result of `request` if it has one.
     pub fn test(&self, request: Request) -> Result<Option<Completed>> {
         self.progress();
-        self.shared.lock().result_of(request).transpose()
+        let mut inner = self.shared.lock();
+        inner.settled(request).map(|()| inner.take(request)).transpose()
     }
 
     /// Waits for the result of `request`. If the deadline passes, the request stays pending.
     #[inline]
     pub fn wait(&self, request: Request, deadline: impl Into<Deadline>) -> Result<Completed> {
-        let ready = self.shared.lock().result_of(request);
-        let result =
-            ready.or_else(|| self.block(deadline.into(), |inner| inner.result_of(request)));
-        result.unwrap_or_else(|| Err(timed_out("a request")))
+        let mut inner = self.shared.lock();
+        if inner.settled(request).is_none() {
+            drop(inner);
+            self.block(deadline.into(), |inner| inner.settled(request))
+                .ok_or_else(|| timed_out("a request"))?;
+            inner = self.shared.lock();
+        }
+        inner.take(request)
     }
 
     /// Waits for any request, appends every result that is ready to `batch`, and says how many.
@@ -143,10 +141,10 @@ impl<L: RawMutex> Endpoint<L> {
     #[inline]
     pub fn wait_any(&self, batch: &mut Vec<Completed>, deadline: impl Into<Deadline>) -> usize {
         let before = batch.len();
-        self.block(deadline.into(), |Inner { engine, operations, .. }| {
-            operations.collect(engine);
-            while let Some(result) = operations.take_oldest() {
-                batch.push(Completed::new(result));
+        self.block(deadline.into(), |inner| {
+            inner.operations.collect(&mut inner.engine);
+            while let Some(handle) = inner.operations.oldest_finished() {
+                batch.extend(inner.take(Request(handle.0)));
             }
             (batch.len() > before).then_some(())
         });
@@ -155,13 +153,26 @@ impl<L: RawMutex> Endpoint<L> {
 }
 
 impl<L: RawMutex> Inner<L> {
+    /// `None` while `request` is pending.
     #[inline(always)]
-    fn result_of(&mut self, request: Request) -> Option<Result<Completed>> {
-        let handle = Handle(request.0);
-        if !self.operations.is_request(handle) {
-            return Some(Err(invalid("the result of this request has been taken already")));
-        }
+    fn settled(&mut self, request: Request) -> Option<()> {
         self.operations.collect(&mut self.engine);
-        self.operations.take(handle.index()).map(|result| Ok(Completed::new(result)))
+        self.operations.request_is_finished(Handle(request.0)).unwrap_or(true).then_some(())
+    }
+
+    /// The result of a request that is not pending.
+    #[inline(always)]
+    fn take(&mut self, request: Request) -> Result<Completed> {
+        let handle = Handle(request.0);
+        if self.operations.request_is_finished(handle) != Some(true) {
+            return Err(invalid("the result of this request has been taken already"));
+        }
+        let Record { buffer, envelope, outcome, .. } = self.operations.take(handle.index());
+        Ok(Completed {
+            request,
+            envelope,
+            outcome: outcome.unwrap_or(Outcome::Done),
+            buffer: buffer.unwrap_or_default(),
+        })
     }
 }

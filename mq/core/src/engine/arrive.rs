@@ -5,7 +5,7 @@ use halyard_hal::{Buffer, Envelope, Error, ErrorKind, Flow, Header, Payload, Pee
 
 use super::State;
 use super::link::Assembling;
-use super::receive::{Body, KEPT_INLINE, Receive, Stage, fill};
+use super::receive::{Body, KEPT_INLINE, Receive, Stage, Waiting, fill};
 use super::wire::{self, Frame};
 use crate::matcher::Key;
 
@@ -59,17 +59,19 @@ impl State {
             self.keep_eager(key, envelope.length, payload);
             return Flow::Continue;
         };
-        let Receive { mut buffer, context, .. } = self.receives.remove(index);
+        let Waiting { buffer, context } = &mut self.waiting[index];
         // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
-        unsafe { fill(&mut buffer, 0, payload) };
-        self.complete_receive(context, envelope, buffer.len());
+        unsafe { fill(buffer, 0, payload) };
+        let (context, capacity) = (*context, buffer.len());
+        self.waiting.discard(index);
+        self.complete_receive(context, envelope, capacity);
         self.pause_if_satisfied()
     }
 
     /// With no receive left, a further message could only be copied aside; let it wait in the ring.
     #[inline(always)]
     fn pause_if_satisfied(&self) -> Flow {
-        if self.receives.len() == 0 { Flow::Pause } else { Flow::Continue }
+        if self.waiting.len() + self.receives.len() == 0 { Flow::Pause } else { Flow::Continue }
     }
 
     #[inline(never)]
@@ -117,7 +119,10 @@ impl State {
                 let envelope = Envelope::new(peer, tag, offer.length);
                 let key = self.begin_message(envelope)?;
                 match self.posted.take(key) {
-                    Some(receive) => self.accept_offer(receive, envelope, offer),
+                    Some(waiting) => {
+                        let receive = self.begin_receive(waiting, envelope);
+                        self.accept_offer(receive, envelope, offer);
+                    }
                     None => _ = self.keep(key, Body::Offer(offer)),
                 }
             }
@@ -150,7 +155,7 @@ impl State {
         if payload.len() == envelope.length {
             self.whole_message(envelope, payload);
         } else if let Some(index) = self.posted.take(key) {
-            self.receives[index].stage = Stage::Eager { envelope, arrived: 0 };
+            let index = self.begin_receive(index, envelope);
             self.links.of(envelope.peer).assembling = Assembling::Receive(index);
             self.next_piece(envelope.peer, payload)?;
         } else {

@@ -1,5 +1,7 @@
 //! Closing: what was accepted for sending is seen out, within a time limit.
 
+use std::iter;
+
 use halyard_hal::{Completion, Error, ErrorKind, MatchedQueue, Outcome, Result};
 
 use super::Engine;
@@ -43,7 +45,7 @@ impl Engine {
         };
         match flushed {
             true if lingered => {
-                self.state.completions.drain(..).find_map(failure).map_or(Ok(()), Err)
+                iter::from_fn(|| self.next_completion()).find_map(failure).map_or(Ok(()), Err)
             }
             true => Ok(()),
             false => Err(self.unsent()),
@@ -53,7 +55,7 @@ impl Engine {
     fn linger(&mut self) -> bool {
         // Two endpoints that close with offers to each other must not wait for each other.
         self.state.abandon_all_receives();
-        self.state.completions.clear();
+        while self.next_completion().is_some() {}
         let linked = self.state.links.iter().filter(|(_, link)| link.dialled);
         for peer in linked.map(|(peer, _)| peer).collect::<Vec<_>>() {
             self.state.notify(peer, Frame::Goodbye);

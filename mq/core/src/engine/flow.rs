@@ -9,7 +9,6 @@ use halyard_hal::Peer;
 
 use super::State;
 use super::wire::Frame;
-use crate::matcher::Pattern;
 
 /// The [`cost`] that a sender may run up with one peer between polls.
 pub const ALLOWANCE: usize = 256 << 10;
@@ -103,14 +102,14 @@ impl State {
 
     fn excuse(&mut self, sender: Peer) {
         // Checking an excuse visits every receive, so it lasts long enough to pay for that.
-        self.links.of(sender).excused = EXCUSE + self.receives.len();
+        self.links.of(sender).excused = EXCUSE + self.waiting.len();
     }
 
     /// Call it when a receive or probe has found no message.
     #[inline(always)]
-    pub(super) fn excuse_senders_for(&mut self, pattern: &Pattern) {
+    pub(super) fn excuse_senders_for(&mut self, source: Option<Peer>) {
         if self.flow.over_headers {
-            self.release(|sender| pattern.accepts_source(sender), true);
+            self.release(move |sender| source.is_none_or(|source| source == sender), true);
         }
     }
 

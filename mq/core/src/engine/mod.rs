@@ -18,6 +18,7 @@ mod transmit;
 mod wire;
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -33,13 +34,14 @@ pub use self::active::ActiveMessage;
 use self::flow::Flow;
 use self::link::Links;
 use self::pool::Pool;
-use self::receive::{Message, Receive};
+use self::receive::{Message, Receive, Waiting};
 use self::rendezvous::Transfers;
 use self::report::Counters;
 use self::send::Send;
 use crate::Address;
 use crate::matcher::{Posted, Unexpected};
 use crate::one_sided::Domain;
+use crate::queue::Queue;
 use crate::service::{Offering, Service};
 use crate::slab::{Handle, Slab};
 use crate::wait::Sleeper;
@@ -62,12 +64,13 @@ pub struct Engine {
 /// All of an engine but its backends.
 struct State {
     links: Links,
-    receives: Slab<Receive>,
+    waiting: Slab<Waiting>,
     posted: Posted,
+    receives: Slab<Receive>,
     messages: Slab<Message>,
     unexpected: Unexpected,
     sends: Slab<Send>,
-    completions: VecDeque<Completion>,
+    completions: Queue<Completion>,
     actives: VecDeque<ActiveMessage>,
     /// Whether `backlogged`, `transfers` or `failures` may hold anything.
     chores: bool,
@@ -107,12 +110,13 @@ impl Engine {
         let offered = outward().map(|(_, lane)| lane).collect();
         let state = State {
             links: Links::default(),
+            waiting: Slab::default(),
             receives: Slab::default(),
             posted: Posted::default(),
             messages: Slab::default(),
             unexpected: Unexpected::default(),
             sends: Slab::default(),
-            completions: VecDeque::new(),
+            completions: Queue::default(),
             actives: VecDeque::new(),
             chores: false,
             backlogged: Vec::new(),
@@ -185,7 +189,10 @@ impl Engine {
 impl State {
     #[inline(always)]
     fn complete(&mut self, context: u64, envelope: Envelope, outcome: Outcome) {
-        self.completions.push_back(Completion::new(context, envelope, outcome));
+        // Nothing to drop on unwinding, so that the outcome can stay in registers.
+        let outcome = ManuallyDrop::new(outcome);
+        self.completions
+            .push_with(|| Completion::new(context, envelope, ManuallyDrop::into_inner(outcome)));
     }
 }
 
@@ -199,13 +206,17 @@ impl MatchedQueue for Engine {
         mode: SendMode,
         context: u64,
     ) -> Result<Option<RequestId>> {
-        if let (&Buffer::Span(span), SendMode::Standard) = (&buffer, mode)
-            // SAFETY: the caller's promise.
-            && unsafe { self.send_at_once(peer, tag, span) }
-        {
-            return Ok(None);
-        }
-        let pending = self.send_in_turn(peer, tag, buffer, mode, context)?;
+        let pending = match buffer {
+            Buffer::Span(span) => {
+                // SAFETY: the caller's promise.
+                if mode == SendMode::Standard && unsafe { self.send_at_once(peer, tag, span) } {
+                    return Ok(None);
+                }
+                // Built again, so that on the way above its fields stay in registers.
+                self.send_in_turn(peer, tag, span.into(), mode, context)?
+            }
+            packed => self.send_in_turn(peer, tag, packed, mode, context)?,
+        };
         Ok(pending.map(|handle| RequestId(handle.0 | SEND_BIT)))
     }
 
@@ -227,7 +238,12 @@ impl MatchedQueue for Engine {
         buffer: Buffer,
         context: u64,
     ) -> Result<RequestId> {
-        self.post_receive(selector, buffer, context).map(|handle| RequestId(handle.0))
+        let handle = match buffer {
+            // Apart, so that a span's fields stay in registers.
+            Buffer::Span(span) => self.post_receive(selector, || span.into(), context),
+            packed => self.post_packed_receive(selector, packed, context),
+        };
+        handle.map(|handle| RequestId(handle.0))
     }
 
     fn probe(&mut self, selector: Selector) -> Result<Option<Envelope>> {
@@ -245,7 +261,8 @@ impl MatchedQueue for Engine {
         context: u64,
     ) -> Result<RequestId> {
         let index = self.state.claimed(Handle(claim.0))?;
-        Ok(RequestId(self.receive_waiting(index, buffer, context).0))
+        self.receive_kept(index, buffer, context);
+        Ok(RequestId(Handle::STALE.0))
     }
 
     fn cancel(&mut self, request: RequestId) {
@@ -266,9 +283,9 @@ impl MatchedQueue for Engine {
         arrived
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_completion(&mut self) -> Option<Completion> {
-        self.state.completions.pop_front()
+        self.state.completions.pop()
     }
 }
 

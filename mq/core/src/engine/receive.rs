@@ -12,6 +12,13 @@ use crate::slab::Handle;
 /// An unexpected payload of up to this many bytes is kept in its header.
 pub const KEPT_INLINE: usize = 32;
 
+/// A receive that no message has matched. The matcher holds its pattern.
+pub struct Waiting {
+    pub buffer: Buffer,
+    pub context: u64,
+}
+
+/// A receive that has matched, and lacks part of its message.
 pub struct Receive {
     pub buffer: Buffer,
     pub context: u64,
@@ -19,12 +26,8 @@ pub struct Receive {
 }
 
 pub enum Stage {
-    Posted,
     /// Matched by an eager message, of which `arrived` bytes have come.
-    Eager {
-        envelope: Envelope,
-        arrived: usize,
-    },
+    Eager { envelope: Envelope, arrived: usize },
     /// Matched by an offer.
     Rendezvous(Transfer),
 }
@@ -77,28 +80,34 @@ impl Engine {
     pub(super) fn post_receive(
         &mut self,
         selector: Selector,
-        buffer: Buffer,
+        buffer: impl FnOnce() -> Buffer,
         context: u64,
     ) -> Result<Handle> {
         let state = &mut self.state;
         let pattern = Pattern::new(selector);
-        if let Some(index) = state.search(selector.source, &pattern)? {
+        if let Some(index) = state.search(selector.source, pattern)? {
             state.unexpected.remove(index);
-            return Ok(self.receive_waiting(index, buffer, context));
+            self.receive_kept(index, buffer(), context);
+            return Ok(Handle::STALE);
         }
-        let handle = state.receives.insert(Receive { buffer, context, stage: Stage::Posted });
+        let handle = state.waiting.insert_with(|| Waiting { buffer: buffer(), context });
         state.posted.push(handle.index(), pattern);
         Ok(handle)
     }
 
+    #[inline(never)]
+    pub(super) fn post_packed_receive(
+        &mut self,
+        selector: Selector,
+        buffer: Buffer,
+        context: u64,
+    ) -> Result<Handle> {
+        self.post_receive(selector, || buffer, context)
+    }
+
     /// Receives a message that has been taken out of the matcher.
     #[inline(never)]
-    pub(super) fn receive_waiting(
-        &mut self,
-        index: u32,
-        mut buffer: Buffer,
-        context: u64,
-    ) -> Handle {
+    pub(super) fn receive_kept(&mut self, index: u32, mut buffer: Buffer, context: u64) {
         let state = &mut self.state;
         let envelope = state.envelope(index);
         let body = state.remove_message(index);
@@ -109,14 +118,14 @@ impl Engine {
         };
         // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
         unsafe { fill(&mut buffer, 0, bytes.into()) };
-        let (arrived, mut handle) = (bytes.len(), Handle::STALE);
+        let arrived = bytes.len();
         if arrived == envelope.length && !matches!(body, Body::Offer(_)) {
             state.complete_receive(context, envelope, buffer.len());
         } else if let Some(error) = state.links.of(envelope.peer).lost.clone() {
             state.complete(context, envelope, Outcome::Failed(error));
         } else {
             let stage = Stage::Eager { envelope, arrived };
-            handle = state.receives.insert(Receive { buffer, context, stage });
+            let handle = state.receives.insert(Receive { buffer, context, stage });
             if let Body::Offer(offer) = body {
                 state.accept_offer(handle.index(), envelope, offer);
                 // Now, so that the sender can copy while our caller does something else.
@@ -128,14 +137,13 @@ impl Engine {
         if let Body::Eager { bytes, .. } = body {
             self.state.pool.give(bytes);
         }
-        handle
     }
 }
 
 impl State {
     /// The oldest waiting message that fits. If there is none, sees to it that one can come.
     #[inline(always)]
-    fn search(&mut self, source: Option<Peer>, pattern: &Pattern) -> Result<Option<u32>> {
+    fn search(&mut self, source: Option<Peer>, pattern: Pattern) -> Result<Option<u32>> {
         if let Some(index) = self.unexpected.find(pattern) {
             return Ok(Some(index));
         }
@@ -145,7 +153,7 @@ impl State {
         {
             self.await_source(source)?;
         }
-        self.excuse_senders_for(pattern);
+        self.excuse_senders_for(source);
         Ok(None)
     }
 
@@ -155,7 +163,7 @@ impl State {
     }
 
     pub(super) fn find_message(&mut self, selector: Selector) -> Result<Option<u32>> {
-        self.search(selector.source, &Pattern::new(selector))
+        self.search(selector.source, Pattern::new(selector))
     }
 
     #[inline]
@@ -225,54 +233,61 @@ impl State {
         );
     }
 
+    /// Makes a waiting receive, which the matcher has given up, one that has matched.
+    pub(super) fn begin_receive(&mut self, waiting: u32, envelope: Envelope) -> u32 {
+        let Waiting { buffer, context } = self.waiting.remove(waiting);
+        self.receives
+            .insert(Receive { buffer, context, stage: Stage::Eager { envelope, arrived: 0 } })
+            .index()
+    }
+
     pub(super) fn cancel_receive(&mut self, handle: Handle) {
-        if let Some(Receive { stage: Stage::Posted, .. }) = self.receives.get(handle) {
-            self.abandon_receive(handle.index(), Outcome::Cancelled);
+        if self.waiting.get(handle).is_some() {
+            self.stop_waiting(handle.index(), Outcome::Cancelled);
         }
     }
 
-    /// The receive's message or, if it has none, what it asked for.
-    fn envelope_of_receive(&self, index: u32) -> Envelope {
-        match self.receives[index].stage {
-            Stage::Eager { envelope, .. } | Stage::Rendezvous(Transfer { envelope, .. }) => {
-                envelope
-            }
-            Stage::Posted => {
-                let pattern = self.posted.pattern(index);
-                Envelope::new(pattern.source(), pattern.tag(), 0)
-            }
-        }
-    }
-
-    fn abandon_receive(&mut self, index: u32, outcome: Outcome) {
-        let envelope = self.envelope_of_receive(index);
-        let Receive { context, stage, .. } = self.receives.remove(index);
-        if let Stage::Posted = stage {
-            self.posted.remove(index);
-        }
-        self.complete(context, envelope, outcome);
+    fn stop_waiting(&mut self, index: u32, outcome: Outcome) {
+        let pattern = self.posted.pattern(index);
+        self.posted.remove(index);
+        let context = self.waiting.remove(index).context;
+        self.complete(context, Envelope::new(pattern.source(), pattern.tag(), 0), outcome);
     }
 
     /// Fails every receive that only `peer` could finish.
     pub(super) fn fail_receives(&mut self, peer: Peer, error: &Error) {
-        for index in self.receives.find_all(|_| true) {
-            if self.envelope_of_receive(index).peer == peer {
-                self.abandon_receive(index, Outcome::Failed(error.clone()));
+        for index in self.receives.find_all(|receive| receive.envelope().peer == peer) {
+            let receive = self.receives.remove(index);
+            self.complete(receive.context, receive.envelope(), Outcome::Failed(error.clone()));
+        }
+        for index in self.waiting.find_all(|_| true) {
+            if self.posted.pattern(index).source() == peer {
+                self.stop_waiting(index, Outcome::Failed(error.clone()));
             }
         }
     }
 
     /// Stops matching, and stops reading senders' memory. Frames under way may still fill buffers.
     pub(super) fn abandon_all_receives(&mut self) {
-        for index in self.receives.find_all(|receive| matches!(receive.stage, Stage::Posted)) {
-            self.abandon_receive(index, Outcome::Cancelled);
+        for index in self.waiting.find_all(|_| true) {
+            self.stop_waiting(index, Outcome::Cancelled);
         }
         self.transfers = Transfers::default();
     }
 
-    /// Whether a posted receive accepts messages from `peer`.
+    /// Whether a waiting receive accepts messages from `peer`.
     pub(super) fn awaits(&self, peer: Peer) -> bool {
-        let posted = self.receives.find_all(|receive| matches!(receive.stage, Stage::Posted));
-        posted.into_iter().any(|index| self.posted.pattern(index).accepts_source(peer))
+        let mut waiting = self.waiting.find_all(|_| true).into_iter();
+        waiting.any(|index| self.posted.pattern(index).accepts_source(peer))
+    }
+}
+
+impl Receive {
+    fn envelope(&self) -> Envelope {
+        match &self.stage {
+            Stage::Eager { envelope, .. } | Stage::Rendezvous(Transfer { envelope, .. }) => {
+                *envelope
+            }
+        }
     }
 }

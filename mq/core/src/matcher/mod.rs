@@ -21,28 +21,28 @@ const MAX_TABLES: usize = 32;
 
 /// A message's tag and source as one number, so that "any source" is only more ignored bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Key([u64; 2]);
+pub struct Key(u64, u64);
 
 impl Key {
     #[inline]
     pub fn new(source: Peer, tag: Tag) -> Self {
         let bits = tag.bits() | u128::from(source.number()) << Tag::BITS;
-        Self([bits as u64, (bits >> 64) as u64])
+        Self(bits as u64, (bits >> 64) as u64)
     }
 
     #[inline]
     pub fn source(self) -> Peer {
-        Peer::from_number((self.0[1] >> (Tag::BITS - 64)) as u32)
+        Peer::from_number((self.1 >> (Tag::BITS - 64)) as u32)
     }
 
     #[inline]
     pub fn tag(self) -> Tag {
-        Tag::from_bits(u128::from(self.0[0]) | u128::from(self.0[1]) << 64)
+        Tag::from_bits(u128::from(self.0) | u128::from(self.1) << 64)
     }
 
     #[inline]
     fn without(self, ignore: Self) -> Self {
-        Self([self.0[0] & !ignore.0[0], self.0[1] & !ignore.0[1]])
+        Self(self.0 & !ignore.0, self.1 & !ignore.1)
     }
 }
 

@@ -72,7 +72,8 @@ impl Posted {
         self.linear_searches += u64::from(!self.overflow.is_empty());
         let overflowed = self.nodes.walk(self.overflow.head).find(|(_, e)| e.pattern.accepts(key));
         let tables = self.tables.iter().filter(|table| !table.is_empty());
-        let candidates = tables.filter_map(|table| table.oldest(key));
+        let candidates = tables
+            .filter_map(|table| table.oldest(key, |index| self.nodes.value(index).pattern.key));
         candidates
             .chain(overflowed.map(|(index, _)| index))
             .min_by_key(|&i| self.nodes.value(i).age)
@@ -98,7 +99,9 @@ impl Posted {
         self.filed += 1;
         if let Some(table) = self.table_for(entry.pattern.ignore) {
             entry.home = Home::Table(table as u8);
-            self.tables[table].push(&mut self.nodes, entry.pattern.key, index, entry);
+            let key_of = |index| self.nodes.value(index).pattern.key;
+            let list = self.tables[table].list(entry.pattern.key, key_of);
+            self.nodes.push(list, index, entry);
         } else {
             entry.home = Home::Overflow;
             self.nodes.push(&mut self.overflow, index, entry);
@@ -122,9 +125,8 @@ impl Posted {
         let Entry { pattern, home, .. } = self.nodes.value(index);
         match home {
             Home::Unfiled => return self.nodes.remove(&mut self.unfiled, index),
-            Home::Table(at) => {
-                self.tables[usize::from(at)].remove(&mut self.nodes, pattern.key, index)
-            }
+            Home::Table(at) => self.tables[usize::from(at)]
+                .remove(pattern.key, index, |list| self.nodes.remove(list, index)),
             Home::Overflow => self.nodes.remove(&mut self.overflow, index),
         }
         self.filed -= 1;

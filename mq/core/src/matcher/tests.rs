@@ -59,7 +59,7 @@ proptest! {
             match step {
                 Step::Post(selector) | Step::Probe(selector) => {
                     let at = messages.iter().position(|&(_, peer, tag)| fits(&selector, peer, tag));
-                    let found = unexpected.find(&Pattern::new(selector));
+                    let found = unexpected.find(Pattern::new(selector));
                     prop_assert_eq!(found, at.map(|at| messages[at].0));
                     match (step, at) {
                         (Step::Probe(_), _) => {}
@@ -113,7 +113,7 @@ fn masks_beyond_the_tables_still_match_and_are_counted() {
     }
     for i in (0..100).rev() {
         assert_eq!(posted.take(Key::new(peer, Tag::new(i << 32))), Some(i as u32));
-        assert_eq!(unexpected.find(&pattern(i)), Some(i as u32));
+        assert_eq!(unexpected.find(pattern(i)), Some(i as u32));
     }
     assert!(posted.linear_searches > 0 && unexpected.linear_searches > 0);
 }

@@ -56,13 +56,18 @@ impl Unexpected {
 
     /// The oldest message that `pattern` accepts.
     #[inline(always)]
-    pub fn find(&mut self, pattern: &Pattern) -> Option<u32> {
+    pub fn find(&mut self, pattern: Pattern) -> Option<u32> {
         let head = self.arrivals.head;
-        if pattern.accepts(self.nodes.get(head)?.key) { Some(head) } else { self.search(pattern) }
+        if pattern.accepts(self.nodes.get(head)?.key) {
+            Some(head)
+        } else {
+            self.search(pattern.key, pattern.ignore)
+        }
     }
 
     #[inline(never)]
-    fn search(&mut self, pattern: &Pattern) -> Option<u32> {
+    fn search(&mut self, key: Key, ignore: Key) -> Option<u32> {
+        let pattern = Pattern { key, ignore };
         let live = &self.indexes[..self.live];
         let at = match live.iter().position(|index| index.table.ignore == pattern.ignore) {
             Some(at) => at,
@@ -80,13 +85,14 @@ impl Unexpected {
             }
         };
         let Index { table, nodes, cursor } = &mut self.indexes[at];
-        table.oldest(pattern.key).or_else(|| {
+        let key_of = |index| self.nodes.value(index).key;
+        table.oldest(pattern.key, key_of).or_else(|| {
             loop {
                 let key = self.nodes.get(*cursor)?.key;
                 if pattern.accepts(key) {
                     return Some(*cursor);
                 }
-                table.push(nodes, key, *cursor, ());
+                nodes.push(table.list(key, key_of), *cursor, ());
                 *cursor = self.nodes.next(*cursor);
             }
         })
@@ -111,7 +117,7 @@ impl Unexpected {
             if *cursor == index {
                 *cursor = self.nodes.next(index);
             } else if self.nodes.get(*cursor).is_none_or(|unfiled| age < unfiled.age) {
-                table.remove(nodes, key, index);
+                table.remove(key, index, |list| nodes.remove(list, index));
             }
         }
         self.nodes.remove(&mut self.arrivals, index);

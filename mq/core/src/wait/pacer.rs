@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use nix::sys::resource::{UsageWho, getrusage};
 
 /// Idle polls between yields on a core that nobody else wants: some tens of microseconds.
-const POLLS_ALONE: u32 = 2048;
+const POLLS_ALONE: u32 = 1024;
 /// Yields on a crowded core between two checks that it still is.
 const YIELDS_PER_CHECK: u32 = 16;
 /// A yield this long went to a task that does not yield back.
@@ -83,6 +83,8 @@ impl Pacer {
 /// Counts an idle poll, and says whether to [`give_way`].
 #[inline(always)]
 pub(super) fn yield_is_due(idle_polls: &mut u32) -> bool {
+    // Leaving a tight loop of loads costs a pipeline flush, which this avoids.
+    std::hint::spin_loop();
     *idle_polls = idle_polls.wrapping_add(1);
     idle_polls.is_multiple_of(POLLS_ALONE) || CROWDED.load(Relaxed)
 }
