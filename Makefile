@@ -65,6 +65,11 @@ SUITES += mpi
 suite-mpi: setup-openmpi setup-ompi5 setup-mpich setup-impi setup-mpi4py setup-hpcc stage
 	$(call clients,mpi)
 
+SUITES += net
+suite-net: setup-namespaces setup-openmpi stage
+	$(CARGO) build -p halyard-hal --examples
+	$(call clients,net)
+
 test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
 	@MAKE="$(MAKE)" tools/run-suites.sh $(or $(SUITE),$(SUITES))

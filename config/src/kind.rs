@@ -226,3 +226,47 @@ pub fn parse_size(text: &str) -> Option<usize> {
 pub fn format_size(size: usize) -> String {
     Size(0..=usize::MAX).show(&size)
 }
+
+/// A list of words, whose meaning is checked on use.
+pub(crate) struct Words;
+
+impl Kind for Words {
+    type Value = Vec<String>;
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        let words = text.split([',', ';', ' ', '\t']).filter(|word| !word.is_empty());
+        Some(words.map(String::from).collect())
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.join(",")
+    }
+
+    fn accepts(&self) -> String {
+        "a list with commas".into()
+    }
+}
+
+/// A range of ports, or none.
+pub(crate) struct Ports;
+
+impl Kind for Ports {
+    type Value = Option<RangeInclusive<u16>>;
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        if text.is_empty() {
+            return Some(None);
+        }
+        let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
+        let (low, high) = (low.trim().parse().ok()?, high.trim().parse().ok()?);
+        (0 < low && low <= high).then_some(Some(low..=high))
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end())).unwrap_or_default()
+    }
+
+    fn accepts(&self) -> String {
+        "a range such as 50000-50999, within 1-65535".into()
+    }
+}

@@ -22,4 +22,4 @@ pub use backends::Backends;
 pub use error::Error;
 pub use kind::{format_size, parse_size};
 pub use row::{Entry, Origin};
-pub use table::{LockPolicy, Settings};
+pub use table::{Fallback, LockPolicy, Settings};

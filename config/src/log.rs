@@ -36,6 +36,15 @@ impl Level {
 
 static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
 
+static WRITER: OnceLock<Writer> = OnceLock::new();
+
+type Writer = Box<dyn Fn(Level, &str) + Send + Sync>;
+
+/// Hands all later messages to `writer`, as a plugin does to its host. The first call wins.
+pub fn redirect(writer: impl Fn(Level, &str) + Send + Sync + 'static) {
+    WRITER.get_or_init(|| Box::new(writer));
+}
+
 /// Prints messages of `level` and above from now on.
 pub fn set_level(level: Level) {
     LEVEL.store(level as u8, Relaxed);
@@ -66,6 +75,9 @@ pub fn host() -> &'static str {
 /// Prints `message`, whatever the level in force.
 #[cold]
 pub fn write(level: Level, message: fmt::Arguments<'_>) {
+    if let Some(writer) = WRITER.get() {
+        return writer(level, &message.to_string());
+    }
     let who =
         rank().map_or_else(|| format!("pid {}", process::id()), |rank| format!("rank {rank}"));
     let line = format!("halyard {} [{} {who}] {message}\n", Level::NAMES[level as usize].0, host());

@@ -4,11 +4,12 @@
 //! field in capitals. The default is written as a user would write it, and the kind (see
 //! [`crate::kind`]) reads values and holds their range.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::backends::{BackendList, Backends};
-use crate::kind::{Choice, Count, Flag, K, M, Path, PowerOfTwo, Size, Time};
+use crate::kind::{Choice, Count, Flag, K, M, Path, Ports, PowerOfTwo, Size, Time, Words};
 use crate::log::Level;
 use crate::row::settings;
 
@@ -51,6 +52,23 @@ settings! {
 
     /// Whether local peers map each other's allocated regions for one-sided operations.
     one_sided_map: bool = "yes", Flag;
+
+    /// How long a peer's machine may stay silent before the peer counts as lost. A peer that is only
+    /// busy is not silent.
+    link_timeout: Duration = "30s", Time;
+    /// Directories to search for backend plugins before the install tree, with colons between them.
+    backend_path: Option<PathBuf> = "", Path;
+    /// The interfaces for TCP, best first: names, `ib*`, or subnets such as `10.1.0.0/16`. A leading
+    /// `^` excludes them instead. Unset, all are used, the fastest and nearest first.
+    tcp_interfaces: Vec<String> = "", Words;
+    /// The TCP ports to listen on. Each endpoint takes one. Unset, the kernel picks.
+    tcp_ports: Option<RangeInclusive<u16>> = "", Ports;
+    /// The most interfaces over which `tcp` stripes a large message.
+    tcp_rails: usize = "2", Count(1..=7);
+    /// The longest message that `tcp` sends without waiting for its receive.
+    tcp_eager_limit: usize = "64K", Size(0..=8 * M);
+    /// What happens when a peer is reached by `tcp` in place of RDMA.
+    tcp_fallback: Fallback = "warn", Choice(Fallback::NAMES);
 }
 
 /// The lock around an endpoint that threads may share.
@@ -76,4 +94,20 @@ impl LockPolicy {
         ("mutex", Self::Mutex),
         ("debug", Self::Debug),
     ];
+}
+
+/// What happens when a peer is reached by `tcp` in place of RDMA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// Nothing.
+    Allow,
+    /// One warning, if this machine has an RDMA device.
+    Warn,
+    /// The peer is unreachable.
+    Fail,
+}
+
+impl Fallback {
+    const NAMES: &[(&str, Self)] =
+        &[("allow", Self::Allow), ("warn", Self::Warn), ("fail", Self::Fail)];
 }

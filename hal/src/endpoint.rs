@@ -6,7 +6,10 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use crate::{Descriptor, Error, ErrorKind, Header, Payload, Peer, Result, Span};
+use crate::{
+    Descriptor, Error, ErrorKind, Header, Payload, Peer, Registration, Result, Rights, Span,
+    Transfer,
+};
 
 /// What a backend tells each peer at first contact.
 #[derive(Clone, Debug, Default)]
@@ -49,6 +52,8 @@ pub struct Reach {
     pub min_piece: usize,
     /// The longest message for which one [`Endpoint::get`] beats frames; 0 if there is no `get`.
     pub get_limit: usize,
+    /// The operations that [`Endpoint::start`] carries out. With `READ`, long messages go by get.
+    pub transfers: Rights,
 }
 
 /// Whether a poll should deliver more.
@@ -86,6 +91,9 @@ pub trait Sink {
         None
     }
 
+    /// The transfer to `peer` that was started with `ticket` has ended.
+    fn finished(&mut self, _peer: Peer, _ticket: u64, _result: Result<()>) {}
+
     /// Nothing more can come from `peer`, for this reason. The engine will detach it.
     fn failed(&mut self, peer: Peer, error: Error);
 }
@@ -95,10 +103,12 @@ pub trait Endpoint: Send {
     /// What peers need to know to reach this endpoint.
     fn card(&self) -> Card;
 
-    /// Starts carrying frames for `peer`.
+    /// Starts carrying frames for `peer`. Only `tcp` gets further contacts for it: one for each rail.
     fn attach(&mut self, peer: Peer, contact: Contact) -> Result<Reach>;
 
     /// Delivers the frames of `peer` that have arrived, then frees all that it held.
+    ///
+    /// Its transfers stop touching their spans, and are not reported as finished.
     fn detach(&mut self, peer: Peer, sink: &mut impl Sink);
 
     /// Sends a frame whose payload `fill` writes, or returns `false` without calling it if there
@@ -133,6 +143,26 @@ pub trait Endpoint: Send {
     /// `local` is writable, and the peer offered that many bytes at `address`.
     unsafe fn get(&mut self, _peer: Peer, _local: Span, _address: u64) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "this backend cannot read a peer's memory"))
+    }
+
+    /// Lets attached peers start transfers on `span`, as far as `rights` allow.
+    ///
+    /// # Safety
+    /// The span stays valid for those rights until it is deregistered.
+    unsafe fn register(&mut self, _span: Span, _rights: Rights) -> Result<Registration> {
+        Err(Error::new(ErrorKind::Unsupported, "this backend cannot register memory"))
+    }
+
+    /// Ends a registration, whose memory may then be freed. A transfer under way on it may fail.
+    fn deregister(&mut self, _registration: Registration) {}
+
+    /// Starts one of [`Reach::transfers`], or returns `false` if there is no room now. A later poll
+    /// passes its end to [`Sink::finished`]. Transfers keep no order, and may need the peer to poll.
+    ///
+    /// # Safety
+    /// The local span stays valid until then, or until `peer` is detached.
+    unsafe fn start(&mut self, _peer: Peer, _transfer: &Transfer) -> bool {
+        false
     }
 
     /// Asks to be woken by the next frame. The engine polls once more before it sleeps.

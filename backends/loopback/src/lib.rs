@@ -47,6 +47,7 @@ impl Endpoint for Loopback {
             eager_limit: 2 * MAX_PAYLOAD,
             min_piece: MAX_PAYLOAD,
             get_limit: usize::MAX,
+            ..Reach::default()
         })
     }
 

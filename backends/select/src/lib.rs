@@ -2,16 +2,23 @@
 //!
 //! Built-in backends are fields and a [`Lane`] is an enum, so a call to one inlines.
 
+mod open;
+mod plugins;
+
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use halyard_config::Settings;
+use halyard_hal::plugin::Plugin;
 use halyard_hal::{
-    Card, Contact, Endpoint, Error, ErrorKind, Header, Payload, Peer, Reach, Rest, Result, Sink,
-    Span,
+    Card, Contact, Endpoint, Header, Payload, Peer, Reach, Registration, Rest, Result, Rights,
+    Sink, Span, Transfer,
 };
 use halyard_loopback::Loopback;
 use halyard_shm::Shm;
+use halyard_tcp::Tcp;
+
+use open::Shortfall;
+pub use plugins::load as load_plugin;
 
 /// One open backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,17 +27,29 @@ pub enum Lane {
     Shm,
     /// `self`
     Loopback,
+    /// `tcp`
+    Tcp,
+    /// A plugin, by the order of loading.
+    Plugin(u8),
 }
 
 /// An endpoint's open backends.
+#[derive(Default)]
 pub struct Backends {
     shm: Option<Shm>,
     loopback: Option<Loopback>,
+    /// Whether `tcp` or a plugin has ever had a peer. Until then a poll leaves them alone.
+    reaches_out: bool,
+    tcp: Option<Tcp>,
+    plugins: Vec<Plugin>,
     lanes: Vec<(String, Lane)>,
+    shortfall: Option<Shortfall>,
 }
 
 /// Runs `$call` on the backend of `$lane`; `$access` is `as_ref` or `as_mut`.
 macro_rules! on_lane {
+    (@as_ref $place:expr) => { &$place };
+    (@as_mut $place:expr) => { &mut $place };
     ($self:ident.$access:ident($lane:expr), $backend:ident => $call:expr) => {
         match $lane {
             Lane::Shm => {
@@ -41,6 +60,14 @@ macro_rules! on_lane {
                 let $backend = $self.loopback.$access().expect(OPEN);
                 $call
             }
+            Lane::Tcp => {
+                let $backend = $self.tcp.$access().expect(OPEN);
+                $call
+            }
+            Lane::Plugin(index) => {
+                let $backend = on_lane!(@$access $self.plugins[usize::from(index)]);
+                $call
+            }
         }
     };
 }
@@ -48,29 +75,17 @@ macro_rules! on_lane {
 const OPEN: &str = "a lane names an open backend";
 
 impl Backends {
-    /// Every backend's name, in the default order of preference.
-    pub const NAMES: &[&str] = &["self", "shm"];
-
-    /// Opens the backends that `settings` allow.
-    pub fn open(settings: &Settings) -> Result<Self> {
-        let names = settings.backends.resolve(Self::NAMES);
-        let mut this = Self { shm: None, loopback: None, lanes: Vec::new() };
-        for name in names.map_err(|error| Error::new(ErrorKind::Setting, error))? {
-            let lane = if name == "shm" {
-                this.shm = Some(Shm::new(settings)?);
-                Lane::Shm
-            } else {
-                this.loopback = Some(Loopback::default());
-                Lane::Loopback
-            };
-            this.lanes.push((name, lane));
-        }
-        Ok(this)
-    }
-
     /// The open backends with their names, the most preferred first.
     pub fn lanes(&self) -> impl Iterator<Item = (&str, Lane)> {
         self.lanes.iter().map(|(name, lane)| (name.as_str(), *lane))
+    }
+
+    /// Whether the backend reaches other machines.
+    pub fn is_network(&self, lane: Lane) -> bool {
+        match lane {
+            Lane::Plugin(index) => self.plugins[usize::from(index)].is_network(),
+            _ => lane == Lane::Tcp,
+        }
     }
 
     /// See [`Endpoint::card`].
@@ -80,6 +95,10 @@ impl Backends {
 
     /// See [`Endpoint::attach`].
     pub fn attach(&mut self, lane: Lane, peer: Peer, contact: Contact) -> Result<Reach> {
+        if let (Lane::Tcp, None, Some(shortfall)) = (lane, contact.process, &self.shortfall) {
+            shortfall.report()?;
+        }
+        self.reaches_out |= matches!(lane, Lane::Tcp | Lane::Plugin(_));
         on_lane!(self.as_mut(lane), backend => backend.attach(peer, contact))
     }
 
@@ -120,11 +139,46 @@ impl Backends {
         on_lane!(self.as_mut(lane), backend => unsafe { backend.get(peer, local, address) })
     }
 
+    /// See [`Endpoint::register`].
+    ///
+    /// # Safety
+    /// As for that method.
+    pub unsafe fn register(
+        &mut self,
+        lane: Lane,
+        span: Span,
+        rights: Rights,
+    ) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        on_lane!(self.as_mut(lane), backend => unsafe { backend.register(span, rights) })
+    }
+
+    /// See [`Endpoint::deregister`].
+    pub fn deregister(&mut self, lane: Lane, registration: Registration) {
+        on_lane!(self.as_mut(lane), backend => backend.deregister(registration));
+    }
+
+    /// See [`Endpoint::start`].
+    ///
+    /// # Safety
+    /// As for that method.
+    pub unsafe fn start(&mut self, lane: Lane, peer: Peer, transfer: &Transfer) -> bool {
+        // SAFETY: the caller's promise.
+        on_lane!(self.as_mut(lane), backend => unsafe { backend.start(peer, transfer) })
+    }
+
     /// Polls every backend.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let looped = self.loopback.as_mut().is_some_and(|backend| backend.poll(sink));
-        looped | self.shm.as_mut().is_some_and(|backend| backend.poll(sink))
+        let outer = self.reaches_out && self.poll_outer(sink);
+        looped | outer | self.shm.as_mut().is_some_and(|backend| backend.poll(sink))
+    }
+
+    #[inline(never)]
+    fn poll_outer(&mut self, sink: &mut impl Sink) -> bool {
+        let any = self.tcp.as_mut().is_some_and(|backend| backend.poll(sink));
+        self.plugins.iter_mut().fold(any, |any, plugin| any | plugin.poll(sink))
     }
 
     /// Clears old wake-ups and arms every backend. The answer is the most restless of theirs.

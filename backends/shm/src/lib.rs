@@ -126,6 +126,7 @@ impl Endpoint for Shm {
             eager_limit: self.eager_limit,
             min_piece: link.max_payload().min(MIN_PIECE),
             get_limit: if self.cross_memory_attach { GET_LIMIT } else { 0 },
+            ..Reach::default()
         };
         self.unreliable_wakers += usize::from(!link.takes_barriers());
         self.attached.push(peer);

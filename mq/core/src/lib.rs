@@ -14,7 +14,6 @@
 //! # Ok::<(), halyard::Error>(())
 //! ```
 
-#[allow(dead_code)]
 mod address;
 mod endpoint;
 mod engine;
@@ -22,7 +21,6 @@ mod list;
 mod matcher;
 pub mod one_sided;
 mod queue;
-#[allow(dead_code, unused_imports)]
 mod service;
 mod slab;
 mod statistics;

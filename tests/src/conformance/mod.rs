@@ -3,11 +3,13 @@
 
 mod network;
 mod stalling;
+mod transfers;
 
 use halyard_hal::{Endpoint, Header, Rest, Span};
 pub use network::{Fixture, Network};
 use network::{frame, peer};
 pub use stalling::Stalling;
+pub use transfers::*;
 
 /// Defines a module of tests that hold `$fixture`, a [`Fixture`], to the backend contract.
 #[macro_export]
@@ -23,7 +25,10 @@ macro_rules! conformance {
                 each_of_many_senders_stays_in_order,
                 armed_endpoint_is_woken_by_a_frame,
                 detaching_delivers_what_has_arrived,
-                get_reads_the_peer_if_it_is_offered
+                get_reads_the_peer_if_it_is_offered,
+                gets_finish_once_with_the_bytes_asked_for,
+                get_beyond_its_registration_fails,
+                deregistered_memory_is_no_longer_read
             );
         }
     };

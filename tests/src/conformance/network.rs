@@ -56,13 +56,15 @@ pub struct Network<E> {
     pub nodes: Vec<E>,
     /// What the last link said of itself.
     pub reach: Reach,
+    /// The ticket of each transfer that has ended, and whether it succeeded.
+    pub finished: Vec<(u64, bool)>,
     under_way: Ledger,
 }
 
 type Ledger = HashMap<(usize, usize), VecDeque<Frame>>;
 
 /// Checks each frame that reaches one node against the ledger.
-struct Checker<'a>(usize, &'a mut Ledger);
+struct Checker<'a>(usize, &'a mut Ledger, &'a mut Vec<(u64, bool)>);
 
 impl Sink for Checker<'_> {
     fn frame(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> Flow {
@@ -76,6 +78,10 @@ impl Sink for Checker<'_> {
         if header.kind.is_multiple_of(3) { Flow::Pause } else { Flow::Continue }
     }
 
+    fn finished(&mut self, _peer: Peer, ticket: u64, result: Result<(), Error>) {
+        self.2.push((ticket, result.is_ok()));
+    }
+
     fn failed(&mut self, peer: Peer, error: Error) {
         panic!("{peer} failed: {error}");
     }
@@ -84,8 +90,12 @@ impl Sink for Checker<'_> {
 impl<E: Endpoint> Network<E> {
     /// A hub with `spokes` peers, or one endpoint if the backend reaches only itself.
     pub fn new(fixture: &impl Fixture<Endpoint = E>, spokes: usize) -> Self {
-        let mut this =
-            Self { nodes: vec![fixture.open()], reach: Reach::default(), under_way: Ledger::new() };
+        let mut this = Self {
+            nodes: vec![fixture.open()],
+            reach: Reach::default(),
+            finished: Vec::new(),
+            under_way: Ledger::new(),
+        };
         for spoke in 1..=spokes {
             let Some([ours, theirs]) = fixture.sockets() else {
                 this.attach(0, 0, None);
@@ -134,7 +144,7 @@ impl<E: Endpoint> Network<E> {
 
     /// Polls one node.
     pub fn poll(&mut self, node: usize) -> bool {
-        self.nodes[node].poll(&mut Checker(node, &mut self.under_way))
+        self.nodes[node].poll(&mut Checker(node, &mut self.under_way, &mut self.finished))
     }
 
     /// Polls every node.
@@ -144,7 +154,8 @@ impl<E: Endpoint> Network<E> {
 
     /// Has `node` let go of `other`.
     pub fn detach(&mut self, node: usize, other: usize) {
-        self.nodes[node].detach(peer(other), &mut Checker(node, &mut self.under_way));
+        self.nodes[node]
+            .detach(peer(other), &mut Checker(node, &mut self.under_way, &mut self.finished));
     }
 
     /// Polls until `done`.

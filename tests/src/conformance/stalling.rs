@@ -4,7 +4,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use halyard_hal::{
-    Card, Contact, Endpoint, Header, Payload, Peer, Reach, Rest, Result, Sink, Span,
+    Card, Contact, Endpoint, Header, Payload, Peer, Reach, Registration, Rest, Result, Rights,
+    Sink, Span, Transfer,
 };
 
 use super::Fixture;
@@ -77,6 +78,20 @@ impl<E: Endpoint> Endpoint for Stalling<E> {
     unsafe fn get(&mut self, peer: Peer, local: Span, address: u64) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.inner.get(peer, local, address) }
+    }
+
+    unsafe fn register(&mut self, span: Span, rights: Rights) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.register(span, rights) }
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        self.inner.deregister(registration);
+    }
+
+    unsafe fn start(&mut self, peer: Peer, transfer: &Transfer) -> bool {
+        // SAFETY: the caller's promise.
+        self.proceeds() && unsafe { self.inner.start(peer, transfer) }
     }
 
     fn arm(&mut self) -> Rest {

@@ -1,13 +1,16 @@
 //! Takes frames from the backends. Whatever a frame says is checked before it is used, and one
 //! that makes no sense fails its sender alone.
 
-use halyard_hal::{Buffer, Envelope, Error, ErrorKind, Flow, Header, Payload, Peer, Sink, Span};
+use halyard_hal::{
+    Buffer, Envelope, Error, ErrorKind, Flow, Header, Payload, Peer, Result, Sink, Span,
+};
 
 use super::State;
 use super::link::Assembling;
 use super::receive::{Body, KEPT_INLINE, Receive, Stage, Waiting, fill};
 use super::wire::{self, Frame};
 use crate::matcher::Key;
+use crate::slab::Handle;
 
 impl Sink for State {
     #[inline(always)]
@@ -44,6 +47,10 @@ impl Sink for State {
         };
         let Buffer::Span(span) = self.receives[index].buffer else { return None };
         Some(span.part(offset, length)).filter(|part| part.len() == length)
+    }
+
+    fn finished(&mut self, peer: Peer, ticket: u64, result: Result<()>) {
+        self.on_got(peer, Handle(ticket), result);
     }
 
     fn failed(&mut self, peer: Peer, error: Error) {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use halyard_hal::{Error, Peer, Reach};
+use halyard_hal::{Error, Peer, Reach, Transfer};
 use halyard_select::Lane;
 
 use super::State;
@@ -51,6 +51,8 @@ pub struct Link {
     pub queue: VecDeque<u32>,
     /// Fetched sends and active messages, which no throttle holds.
     pub streams: VecDeque<u32>,
+    /// Gets of offered payloads that the backend has had no room for.
+    pub gets: VecDeque<Transfer>,
     /// Whether it is in [`State::backlogged`].
     pub backlogged: bool,
 
@@ -64,7 +66,10 @@ pub struct Link {
 
 impl Link {
     pub fn is_drained(&self) -> bool {
-        self.notices.is_empty() && self.queue.is_empty() && self.streams.is_empty()
+        self.notices.is_empty()
+            && self.queue.is_empty()
+            && self.streams.is_empty()
+            && self.gets.is_empty()
     }
 
     /// Keeps `express_below` true. Call it after changing the route, the queue or the throttle.

@@ -102,7 +102,7 @@ impl Engine {
         let offering = |(name, lane): (&str, Lane)| Offering {
             name: name.into(),
             card: backends.card(lane),
-            network: false,
+            network: backends.is_network(lane),
         };
         let (domain, service) = Domain::start(settings, outward().map(offering).collect())?;
         let descriptors = backends.lanes().filter_map(|(_, lane)| backends.wait_descriptor(lane));
@@ -180,6 +180,7 @@ impl Engine {
         any |= self.advance_transfers();
         any |= self.transmit_backlog();
         any |= self.detach_failed();
+        self.deregister_finished();
         let state = &mut self.state;
         state.chores = !state.backlogged.is_empty() || state.transfers.can_advance();
         any

@@ -79,6 +79,9 @@ impl Engine {
                 News::Linked { peer, backend, contact } => {
                     self.attach(peer, self.offered[backend], contact);
                 }
+                News::Rail { peer, backend, contact } => {
+                    self.add_rail(peer, self.offered[backend], contact)
+                }
                 News::Lost { peer, error } if self.state.meet(peer).is_some() => {
                     self.detach(peer);
                     self.state.mark_lost(peer, error);
@@ -102,6 +105,14 @@ impl Engine {
                 self.state.mark_backlogged(peer);
             }
             Err(error) => self.state.fail(peer, error),
+        }
+    }
+
+    fn add_rail(&mut self, peer: Peer, lane: Lane, contact: Contact) {
+        if self.state.links.get(peer).is_some_and(|link| link.route.is_some())
+            && let Err(error) = self.backends.attach(lane, peer, contact)
+        {
+            self.state.fail(peer, error);
         }
     }
 

@@ -3,7 +3,7 @@
 use halyard_hal::{Buffer, Claim, Envelope, Error, Outcome, Payload, Peer, Result, Selector};
 
 use super::link::Assembling;
-use super::rendezvous::{Transfer, Transfers};
+use super::rendezvous::Transfer;
 use super::wire::Offer;
 use super::{Engine, State, invalid};
 use crate::matcher::{Key, Pattern};
@@ -272,7 +272,7 @@ impl State {
         for index in self.waiting.find_all(|_| true) {
             self.stop_waiting(index, Outcome::Cancelled);
         }
-        self.transfers = Transfers::default();
+        self.transfers.stop_reading();
     }
 
     /// Whether a waiting receive accepts messages from `peer`.

@@ -4,11 +4,16 @@
 //! the sender's memory, the receiver also reads from the far end whenever the stream falls silent,
 //! so a sender that makes no calls delays nothing. If both cores have work anyway, or the message
 //! is short, it only reads. The sender never writes the receiver's memory.
+//!
+//! A backend with transfers of its own is instead asked to get the whole payload.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use halyard_hal::{Buffer, Envelope, ErrorKind, Outcome, Payload, Peer};
+use halyard_hal::{
+    Buffer, Envelope, ErrorKind, Operation, Outcome, Payload, Peer, Registration, Result, Rights,
+};
+use halyard_select::Lane;
 
 use super::receive::{Body, Receive, Stage, fill};
 use super::send::{self, Send, withdraw};
@@ -60,9 +65,16 @@ pub struct Transfers {
     /// Whether a streamed frame came since progress last looked.
     streamed: bool,
     silent_since: Option<Instant>,
+    /// Registrations of finished sends. They end before the call that finished those returns.
+    pub unneeded: Vec<(Lane, Registration)>,
 }
 
 impl Transfers {
+    pub fn stop_reading(&mut self) {
+        self.reading.clear();
+        self.helping.clear();
+    }
+
     #[inline]
     pub fn can_advance(&self) -> bool {
         !self.reading.is_empty() || !self.helping.is_empty()
@@ -93,6 +105,12 @@ impl Engine {
         }
         let next = transfers.reading.front().copied();
         next.inspect(|&handle| self.read_piece(handle, READ_PIECE)).is_some()
+    }
+
+    pub(super) fn deregister_finished(&mut self) {
+        for (lane, registration) in self.state.transfers.unneeded.drain(..) {
+            self.backends.deregister(lane, registration);
+        }
     }
 
     fn read_piece(&mut self, handle: Handle, limit: usize) {
@@ -149,14 +167,18 @@ impl State {
     pub(super) fn accept_offer(&mut self, index: u32, envelope: Envelope, offer: Offer) {
         let (handle, receive) = (self.receives.handle(index), &mut self.receives[index]);
         let wanted = offer.length.min(receive.buffer.len());
-        let get_limit = self.links.of(envelope.peer).route.map_or(0, |route| route.reach.get_limit);
-        let readable =
-            offer.address != 0 && get_limit > 0 && matches!(receive.buffer, Buffer::Span(_));
+        let reach = self.links.of(envelope.peer).route.map(|route| route.reach).unwrap_or_default();
+        let (get_limit, gets) = (reach.get_limit, reach.transfers.contains(Rights::READ));
+        let local = match receive.buffer {
+            Buffer::Span(span) if offer.address != 0 => Some(span.part(0, wanted)),
+            _ => None,
+        };
+        let readable = local.is_some() && (gets || get_limit > 0);
         let mode = match readable {
             _ if wanted == 0 => Mode::Read,
             false => Mode::Stream,
             // With sends of our own under way, one copy on each core beats two on both.
-            true if wanted <= get_limit || self.sends.len() > 0 => Mode::Read,
+            true if gets || wanted <= get_limit || self.sends.len() > 0 => Mode::Read,
             true => Mode::Both,
         };
         let address = if readable { offer.address } else { 0 };
@@ -165,13 +187,40 @@ impl State {
         receive.stage = Stage::Rendezvous(transfer);
         self.counters.rendezvous += 1;
         self.chores = true;
-        match mode {
-            Mode::Read if wanted == 0 => return self.finish_if_whole(index),
-            Mode::Read => return self.transfers.reading.push_back(handle),
-            Mode::Both => self.transfers.helping.push_back(handle),
-            Mode::Stream => {}
+        match (mode, local) {
+            (Mode::Read, _) if wanted == 0 => return self.finish_if_whole(index),
+            (Mode::Read, Some(local)) if gets => {
+                let (ticket, key, operation) = (handle.0, offer.key, Operation::Get);
+                let get = halyard_hal::Transfer {
+                    ticket,
+                    local,
+                    address,
+                    key,
+                    operands: [0; 2],
+                    operation,
+                };
+                self.links.of(envelope.peer).gets.push_back(get);
+                return self.mark_backlogged(envelope.peer);
+            }
+            (Mode::Read, _) => return self.transfers.reading.push_back(handle),
+            (Mode::Both, _) => self.transfers.helping.push_back(handle),
+            (Mode::Stream, _) => {}
         }
         self.notify(envelope.peer, transfer.fetch(handle));
+    }
+
+    /// The backend has ended the get of a whole payload.
+    pub(super) fn on_got(&mut self, peer: Peer, receive: Handle, result: Result<()>) {
+        let Some(transfer) = self.transfer(peer, receive) else { return };
+        if let Err(error) = result {
+            halyard_config::debug!("streaming a message from {peer}: {error}");
+            transfer.mode = Mode::Stream;
+            let fetch = transfer.fetch(receive);
+            self.counters.reads_refused += 1;
+            return self.notify(peer, fetch);
+        }
+        self.counters.bytes_read += std::mem::take(&mut transfer.back) as u64;
+        self.finish_if_whole(receive.index());
     }
 
     /// The transfer from `peer` that `receive` names, if it is still under way.

@@ -4,8 +4,11 @@
 //! its link's queue, and is eager or offered according to the state of things when it leaves.
 
 use halyard_hal::{
-    Buffer, Envelope, Error, MatchedQueue, Outcome, Payload, Peer, Result, SendMode, Span, Tag,
+    Buffer, Envelope, Error, MatchedQueue, Outcome, Payload, Peer, Registration, Result, SendMode,
+    Span, Tag,
 };
+
+use halyard_select::Lane;
 
 use super::flow::{ALLOWANCE, Throttle, cost};
 use super::wire::Frame;
@@ -20,6 +23,8 @@ pub struct Send {
     pub sent: usize,
     /// `None` while nobody waits for a completion.
     pub context: Option<u64>,
+    /// What lets the receiver get the payload.
+    pub registration: Option<(Lane, Registration)>,
     /// The engine's own copy of the payload, if `buffer` points to one.
     copy: Vec<u8>,
 }
@@ -87,8 +92,15 @@ impl Engine {
         let envelope = Envelope::new(peer, tag, buffer.len());
         self.prepare_to_send(peer, envelope.length)?;
         let stage = Stage::Queued(mode);
-        let handle =
-            self.start(Send { envelope, buffer, stage, sent: 0, context: None, copy: Vec::new() });
+        let handle = self.start(Send {
+            envelope,
+            buffer,
+            stage,
+            sent: 0,
+            context: None,
+            registration: None,
+            copy: Vec::new(),
+        });
         Ok(self.state.sends.get(handle).map(|send| {
             send.context = Some(context);
             handle
@@ -130,7 +142,15 @@ impl Engine {
         let mut copy = self.state.pool.take(payload.len());
         payload.append_to(&mut copy);
         let (envelope, buffer) = (Envelope::new(peer, tag, copy.len()), Span::of(&copy).into());
-        self.start(Send { envelope, buffer, stage, sent: 0, context: None, copy });
+        self.start(Send {
+            envelope,
+            buffer,
+            stage,
+            sent: 0,
+            context: None,
+            registration: None,
+            copy,
+        });
     }
 
     fn start(&mut self, send: Send) -> Handle {
@@ -152,7 +172,11 @@ impl Engine {
 impl State {
     /// Ends a send that is in no queue.
     pub(super) fn finish_send(&mut self, index: u32, outcome: Outcome) {
-        let Send { envelope, context, copy, .. } = self.sends.remove(index);
+        let Send { envelope, context, registration, copy, .. } = self.sends.remove(index);
+        if let Some(registration) = registration {
+            self.transfers.unneeded.push(registration);
+            self.chores = true;
+        }
         self.pool.give(copy);
         match (context, outcome) {
             (Some(context), outcome) => self.complete(context, envelope, outcome),

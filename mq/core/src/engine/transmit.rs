@@ -1,6 +1,6 @@
 //! Turns what a link holds into frames, as far as its backend has room.
 
-use halyard_hal::{Buffer, Outcome, Payload, Peer, SendMode};
+use halyard_hal::{Buffer, Outcome, Payload, Peer, Rights, SendMode};
 use halyard_select::Backends;
 
 use super::flow::Throttle;
@@ -39,6 +39,7 @@ impl Engine {
             let held = link.throttle == Throttle::Held
                 && link.notices.is_empty()
                 && link.streams.is_empty()
+                && link.gets.is_empty()
                 && link.queue.front().is_some_and(|&send| self.state.sends[send].sent == 0);
             if link.is_drained() || link.route.is_none() || held {
                 link.backlogged = false;
@@ -56,6 +57,11 @@ impl Engine {
         let link = state.links.of(peer);
         let Some(route) = link.route.filter(|_| link.lost.is_none()) else { return false };
         let mut way = Way { backends: &mut self.backends, route, peer, frames: 0 };
+        // SAFETY: a receive's buffer stays writable until its get has finished or its peer is gone.
+        let mut start = |get: &mut _| unsafe { way.backends.start(route.lane, peer, get) };
+        while link.gets.pop_front_if(&mut start).is_some() {
+            way.frames += 1;
+        }
         let mut stopped = None;
         while stopped.is_none() && way.frames < BURST {
             let link = state.links.of(peer);
@@ -136,16 +142,34 @@ impl Way<'_> {
                 send.stage = Stage::Eager;
             }
             Stage::Queued(_) => {
-                let address = match &send.buffer {
-                    Buffer::Span(span) if self.route.reach.get_limit > 0 => span.address() as u64,
-                    _ => 0,
-                };
-                self.notify(Frame::Offer(tag, Offer { length, send: handle, address }))?;
+                let (address, key) = self.expose(send);
+                self.notify(Frame::Offer(tag, Offer { length, send: handle, address, key }))?;
                 send.stage = Stage::Offered;
             }
             _ => self.send_piece(Frame::More, send, length)?,
         }
         Ok(())
+    }
+
+    /// Where the receiver may read the payload and with which key, or zeros if it may not.
+    fn expose(&mut self, send: &mut Send) -> (u64, u64) {
+        let (Route { lane, reach }, &Buffer::Span(span)) = (self.route, &send.buffer) else {
+            return (0, 0);
+        };
+        if !reach.transfers.contains(Rights::READ) {
+            return (if reach.get_limit > 0 { span.address() as u64 } else { 0 }, 0);
+        }
+        // A short message is offered only to be matched first, and is not worth a registration.
+        if send.registration.is_none() && span.len() > reach.eager_limit.max(Engine::MAX_INJECT) {
+            // SAFETY: the poster keeps the span readable until it has seen the send complete.
+            match unsafe { self.backends.register(lane, span, Rights::READ) } {
+                Ok(registration) => send.registration = Some((lane, registration)),
+                Err(error) => {
+                    halyard_config::warn_once!("{error}. Long messages are copied instead")
+                }
+            }
+        }
+        send.registration.map_or((0, 0), |(_, it)| (span.address() as u64, it.key))
     }
 
     /// Sends the next frame of a stream, and says whether that was its last.

@@ -31,6 +31,8 @@ pub struct Offer {
     pub send: Handle,
     /// Where the receiver may read the payload in the sender's process, or 0.
     pub address: u64,
+    /// The key of the payload, if the backend reads only registered memory.
+    pub key: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -71,9 +73,9 @@ pub enum Frame {
     },
 }
 
-/// Up to three words that follow a header in place of a caller's bytes.
+/// Up to four words that follow a header in place of a caller's bytes.
 pub struct Tail {
-    words: [[u8; 8]; 3],
+    words: [[u8; 8]; 4],
     used: usize,
 }
 
@@ -130,7 +132,9 @@ impl Frame {
     #[inline]
     pub fn tail(self) -> Tail {
         match self {
-            Self::Offer(_, offer) => Tail::new([offer.length as u64, offer.send.0, offer.address]),
+            Self::Offer(_, offer) => {
+                Tail::new([offer.length as u64, offer.send.0, offer.address, offer.key])
+            }
             Self::Fetch { length, confirm, .. } => Tail::new([length as u64, confirm.into()]),
             _ => Tail::new([]),
         }
@@ -145,8 +149,11 @@ impl Frame {
             EAGER => Self::Eager { tag, length },
             MORE => Self::More,
             OFFER => {
-                let [length, send, address] = Tail::read(payload)?;
-                Self::Offer(tag, Offer { length: length as usize, send: Handle(send), address })
+                let [length, send, address, key] = Tail::read(payload)?;
+                Self::Offer(
+                    tag,
+                    Offer { length: length as usize, send: Handle(send), address, key },
+                )
             }
             FETCH => {
                 let [length, confirm] = Tail::read(payload)?;

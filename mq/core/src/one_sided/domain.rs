@@ -70,7 +70,7 @@ impl Domain {
         let table = Arc::new(Table::new(settings.one_sided_map));
         let served = table.clone();
         let factory = Box::new(move |channel| Box::new(Server::new(served.clone(), channel)) as _);
-        let service = Service::start_serving(settings, offerings, Some(factory))?;
+        let service = Service::start(settings, offerings, factory)?;
         let shared = Shared {
             table,
             tallies: Tallies::default(),

@@ -1,21 +1,8 @@
 //! Keys, and the one check that both ends make against them.
 
-use halyard_hal::{Error, ErrorKind, Result};
+use halyard_hal::{Error, ErrorKind, Result, Rights};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-bitflags::bitflags! {
-    /// What peers may do to a region.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Rights: u8 {
-        /// Get from it.
-        const READ = 1;
-        /// Put to it.
-        const WRITE = 2;
-        /// Run atomics on it, signals included.
-        const ATOMIC = 4;
-    }
-}
 
 /// Whose atomic instructions act on a region. Those of two domains are not atomic with each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::directory::Admission;
 use super::line::Line;
 use super::wire::{Challenge, Hello, Nonce, Opening, Proof, Reply, Role, Text, VERSION};
-use super::{Shared, system};
+use super::{News, Shared, system};
 use crate::Address;
 
 enum Stage {
@@ -108,9 +108,7 @@ impl Arrival {
             };
             // An engine that gets a frame from this peer must find that there is news.
             shared.promise_news();
-            let card = &shared.offerings[backend].card;
-            let reply = Reply::new(Reply::ACCEPTED, "", shared.introduction.to(peer, card));
-            self.line.send(&reply, Some(card))?;
+            self.accept(shared, peer, backend)?;
             directory.welcome(peer, address);
             directory.link(peer, backend, contact, hello.introduction.whereabouts());
             if let Err(cause) = shared.watch_link(peer, &self.line) {
@@ -118,6 +116,28 @@ impl Arrival {
             }
             Ok(Some(peer))
         })
+    }
+
+    /// Answers a request for a rail from `address`.
+    pub fn rail(&mut self, shared: &Shared, address: &Address, hello: &Hello) -> io::Result<()> {
+        let (backend, contact) = self.check(shared, hello).map_err(rejected)?;
+        shared.update(|directory| {
+            let peer =
+                directory.find(address).filter(|&it| directory.is_linked(it, contact.known_as));
+            let Some(peer) = peer else {
+                return self.reply(shared, Reply::REFUSED, "it has hung up");
+            };
+            shared.watch_link(peer, &self.line)?;
+            self.accept(shared, peer, backend)?;
+            directory.news.push(News::Rail { peer, backend, contact });
+            Ok(())
+        })
+    }
+
+    fn accept(&mut self, shared: &Shared, peer: Peer, backend: usize) -> io::Result<()> {
+        let card = &shared.offerings[backend].card;
+        let reply = Reply::new(Reply::ACCEPTED, "", shared.introduction.to(peer, card));
+        self.line.send(&reply, Some(card))
     }
 
     fn check(&self, shared: &Shared, hello: &Hello) -> Result<(usize, Contact), &'static str> {

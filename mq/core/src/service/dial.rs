@@ -5,9 +5,11 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
+use halyard_config::warn_once;
 use halyard_hal::{Error, ErrorKind, Peer, Result};
 use nix::sys::epoll::EpollFlags;
 
@@ -16,7 +18,7 @@ use super::line::Line;
 use super::route::Route;
 use super::wire::{Challenge, Hello, Nonce, Opening, Proof, Reply, Role, Text, VERSION};
 use super::worker::Token;
-use super::{Shared, system};
+use super::{News, Order, Shared, system};
 use crate::Address;
 
 /// How long a TCP address has to itself before the next one joins the race.
@@ -27,6 +29,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// What a connection is wanted for.
 pub(super) enum Goal {
     Link,
+    Rail(SocketAddr),
     Channel(Sender<Result<Channel>>),
 }
 
@@ -94,11 +97,12 @@ pub(super) struct Dial {
 
 impl Dial {
     pub fn new(shared: &Shared, token: Token, peer: Peer, address: Address, goal: Goal) -> Self {
-        // A peer that shares an IP address with us answers on its Unix socket. If it does not,
-        // that address is a bridge that every host has, and leads back here.
-        let foreign = address.listeners().filter(|it| !shared.own_hosts.contains(&it.ip()));
         let local = Route::local(address.id(), shared.socket_directory.as_deref());
-        let untried = local.chain(foreign.filter(|_| shared.networked()).map(Route::Tcp)).collect();
+        let remote = shared.interfaces.routes(&address).into_iter().filter(|_| shared.networked());
+        let untried = match goal {
+            Goal::Rail(route) => [Route::Tcp(route)].into(),
+            _ => local.chain(remote.map(Route::Tcp)).collect(),
+        };
         let (next_start, attempts, faults) = (Instant::now(), Vec::new(), Vec::new());
         let deadline = next_start + shared.connect_timeout;
         Self {
@@ -129,6 +133,7 @@ impl Dial {
             let error = Error::new(kind, format_args!("cannot reach {peer}: {why}"));
             match &self.goal {
                 Goal::Link => directory.fail(self.peer, error),
+                Goal::Rail(_) => warn_once!("large messages lack a rail: {error}"),
                 Goal::Channel(answer) => _ = answer.send(Err(error)),
             }
         });
@@ -257,7 +262,9 @@ impl Dial {
                 }
                 Stage::ReadReply(backend) => {
                     let reply = line.receive()?;
-                    return self.conclude(shared, line, backend, &reply);
+                    self.conclude(shared, line, backend, &reply)?;
+                    self.add_rails(shared, &attempt.route, backend);
+                    return Ok(());
                 }
             };
         }
@@ -275,16 +282,19 @@ impl Dial {
 
     fn send_hello(&self, shared: &Shared, line: &mut Line, backend: usize) -> Outcome<(), Setback> {
         let offering = &shared.offerings[backend];
-        let mut hello = Hello {
-            purpose: Hello::CHANNEL,
+        let hello = Hello {
+            purpose: match self.goal {
+                Goal::Link => Hello::LINK,
+                Goal::Rail(_) => Hello::RAIL,
+                Goal::Channel(_) => Hello::CHANNEL,
+            },
             address: shared.address.to_bytes(),
             backend: Text::new(&offering.name),
             introduction: shared.introduction.to(self.peer, &offering.card),
         };
-        if let Goal::Channel(_) = self.goal {
+        if hello.purpose != Hello::LINK {
             return Ok(line.send(&hello, None)?);
         }
-        hello.purpose = Hello::LINK;
         // The lock keeps a hang-up from falling between the hello and the note of its socket.
         let mut directory = shared.directory();
         if !directory.is_dialling(self.peer) {
@@ -304,11 +314,14 @@ impl Dial {
     ) -> Outcome<(), Setback> {
         match reply.verdict {
             Reply::ACCEPTED => {}
+            // The link itself has ended, which is told in its own news.
+            Reply::REFUSED if matches!(self.goal, Goal::Rail(_)) => return Ok(()),
             Reply::CROSSED => return Err(Setback::Busy("its own call has not come".into())),
             _ => return Err(Setback::Final(ErrorKind::Unreachable, reply.reason.read())),
         }
         if let Goal::Channel(answer) = &self.goal {
             shared.poller.watch(&line.socket, EpollFlags::EPOLLONESHOT, self.token.into())?;
+            shared.watch_silence(None, line);
             _ = answer.send(Ok(line.into()));
             return Ok(());
         }
@@ -321,9 +334,22 @@ impl Dial {
         shared.update(|directory| {
             if directory.is_dialling(self.peer) {
                 directory.link(self.peer, backend, contact, reply.introduction.whereabouts());
+            } else if directory.is_linked(self.peer, contact.known_as) {
+                directory.news.push(News::Rail { peer: self.peer, backend, contact });
             }
         });
         Ok(())
+    }
+
+    /// Asks for the other rails of a link that was just made by `route`.
+    fn add_rails(&self, shared: &Shared, route: &Route, backend: usize) {
+        let (Goal::Link, Some(first)) = (&self.goal, route.host()) else { return };
+        // Other backends use the connection only to meet.
+        let wanted = if shared.offerings[backend].name == "tcp" { shared.rails - 1 } else { 0 };
+        for rail in shared.interfaces.rails(&self.address, first).into_iter().take(wanted) {
+            let (peer, address) = (self.peer, self.address.clone());
+            shared.order(Order::Dial { peer, address, goal: Goal::Rail(rail) });
+        }
     }
 }
 

@@ -160,6 +160,12 @@ impl Directory {
         self.news.push(News::Linked { peer, backend, contact });
     }
 
+    /// Whether `peer` is linked, and has the number `known_as` for us.
+    pub fn is_linked(&self, peer: Peer, known_as: Peer) -> bool {
+        let record = self.records.get(&peer);
+        record.is_some_and(|it| it.state == State::Linked && it.known_as == Some(known_as))
+    }
+
     /// Ends a link, because the peer did what `predicate` says.
     pub fn lose(&mut self, peer: Peer, predicate: &str) {
         let why = format!("{} {predicate}", self.describe(peer));

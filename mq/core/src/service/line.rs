@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use halyard_hal::{Card, Contact, Descriptor};
 use nix::errno::Errno;
-use nix::sys::socket::sockopt::PeerCredentials;
+use nix::sys::socket::sockopt::{PeerCredentials, TcpNoDelay};
 use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg,
+    ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, setsockopt,
 };
 use nix::unistd::geteuid;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -48,6 +48,8 @@ impl Line {
             }
             // The kernel gives 0 for a process outside our PID namespace.
             process = u32::try_from(credentials.pid()).ok().filter(|&process| process != 0);
+        } else {
+            setsockopt(&socket, TcpNoDelay, &true)?;
         }
         Ok(Self {
             socket: Arc::new(socket),

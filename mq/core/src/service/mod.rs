@@ -7,8 +7,10 @@ mod arrival;
 mod channel;
 mod dial;
 mod directory;
+mod interfaces;
 mod line;
 mod route;
+mod silence;
 mod system;
 #[cfg(test)]
 mod tests;
@@ -16,7 +18,6 @@ mod wire;
 mod worker;
 
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
@@ -26,13 +27,14 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use halyard_config::{Settings, log};
-use halyard_hal::{Card, Contact, Error, Peer, Result};
+use halyard_hal::{Card, Contact, Descriptor, Error, Peer, Result};
 use nix::sys::epoll::EpollFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 pub(crate) use self::channel::{Channel, Factory, Handle, Next, Served};
 use self::dial::Goal;
 use self::directory::Directory;
+use self::interfaces::Interfaces;
 use self::line::Line;
 use self::route::Route;
 use self::system::{Bell, Poller};
@@ -48,18 +50,20 @@ pub(crate) struct Offering {
     pub network: bool,
 }
 
-/// What has become of a peer. Each is told at most once, and in this order.
+/// What has become of a peer. It is told in this order, and only a rail more than once.
 #[derive(Debug)]
 pub(crate) enum News {
     /// Frames may now travel through the offering with the index `backend`.
     Linked { peer: Peer, backend: usize, contact: Contact },
+    /// Another connection to a linked peer, through another interface, for the same backend.
+    Rail { peer: Peer, backend: usize, contact: Contact },
     /// The dial failed or the link ended. Frames that were sent before may still be unread.
     Lost { peer: Peer, error: Error },
 }
 
 impl News {
     fn peer(&self) -> Peer {
-        let (Self::Linked { peer, .. } | Self::Lost { peer, .. }) = self;
+        let (Self::Linked { peer, .. } | Self::Rail { peer, .. } | Self::Lost { peer, .. }) = self;
         *peer
     }
 }
@@ -73,6 +77,8 @@ enum Order {
     },
     /// The dial of this peer may no longer be wanted.
     Review(Peer),
+    /// Looks out for silence on a TCP connection, which would mean the loss of this peer.
+    Watch(Arc<Descriptor>, Option<Peer>),
     Stop,
 }
 
@@ -82,9 +88,11 @@ struct Shared {
     offerings: Vec<Offering>,
     introduction: Introduction,
     socket_directory: Option<PathBuf>,
-    /// Every IP address of this machine, listened on or not.
-    own_hosts: Vec<IpAddr>,
+    interfaces: Interfaces,
+    /// The most connections that a `tcp` link has.
+    rails: usize,
     connect_timeout: Duration,
+    link_timeout: Duration,
     poller: Poller,
     orders: mpsc::Sender<Order>,
     order_bell: Bell,
@@ -127,7 +135,15 @@ impl Shared {
     /// Stops listening to `line`, but for its hang-up.
     fn watch_link(&self, peer: Peer, line: &Line) -> io::Result<()> {
         let events = EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLONESHOT;
-        self.poller.watch(&line.socket, events, Token::Link(peer).into())
+        self.poller.watch(&line.socket, events, Token::Link(peer).into())?;
+        self.watch_silence(Some(peer), line);
+        Ok(())
+    }
+
+    fn watch_silence(&self, peer: Option<Peer>, line: &Line) {
+        if !line.local {
+            self.order(Order::Watch(line.socket.clone(), peer));
+        }
     }
 
     fn networked(&self) -> bool {
@@ -156,27 +172,24 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    /// Starts a service that refuses side channels. `offerings` are in order of preference.
-    pub fn start(settings: &Settings, offerings: Vec<Offering>) -> Result<Self> {
-        Self::start_serving(settings, offerings, None)
-    }
-
     /// Starts a service that hands each side channel that it accepts to `factory`.
-    pub fn start_serving(
-        settings: &Settings,
-        offerings: Vec<Offering>,
-        factory: Option<Factory>,
-    ) -> Result<Self> {
+    /// `offerings` are in order of preference.
+    pub fn start(settings: &Settings, offerings: Vec<Offering>, factory: Factory) -> Result<Self> {
         let random = |cause| Error::system("get random bytes", cause);
         let id = u64::from_ne_bytes(system::random().map_err(random)?);
-        let address = Address::new(id, system::random().map_err(random)?);
+        let mut address = Address::new(id, system::random().map_err(random)?);
         let socket_directory = settings.socket_dir.clone();
         let listen = |route: Route| {
             let action = format!("listen on {route}");
             route.listen().map_err(|cause| Error::system(action, cause))
         };
-        let listeners =
+        let mut listeners: Vec<_> =
             Route::local(id, socket_directory.as_deref()).map(listen).collect::<Result<_>>()?;
+        let mut interfaces = Interfaces::default();
+        if offerings.iter().any(|offering| offering.network) {
+            interfaces = Interfaces::choose(settings)?;
+            listeners.extend(interfaces.listen(&mut address, settings.tcp_ports.clone())?);
+        }
         let introduction = Introduction::new(log::host(), log::rank());
         let (orders, ordered) = mpsc::channel();
         let shared = Arc::new(Shared {
@@ -185,7 +198,9 @@ impl Service {
             offerings,
             introduction,
             socket_directory,
-            own_hosts: Vec::new(),
+            interfaces,
+            rails: settings.tcp_rails,
+            link_timeout: settings.link_timeout,
             connect_timeout: settings.connect_timeout,
             poller: Poller::new()?,
             orders,

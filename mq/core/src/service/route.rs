@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use halyard_hal::Descriptor;
 use nix::errno::Errno;
 use nix::sys::socket::{
     AddressFamily, Backlog, SockFlag, SockType, SockaddrLike, SockaddrStorage, UnixAddr, bind,
-    connect, listen, socket,
+    connect, getsockname, listen, setsockopt, socket, sockopt,
 };
 
 use super::line::Line;
@@ -33,7 +33,11 @@ impl Route {
     }
 
     pub fn is_local(&self) -> bool {
-        !matches!(self, Self::Tcp(_))
+        self.host().is_none()
+    }
+
+    pub fn host(&self) -> Option<IpAddr> {
+        if let Self::Tcp(address) = self { Some(address.ip()) } else { None }
     }
 
     /// Starts to connect. `WouldBlock` means that the listener's queue is full.
@@ -47,6 +51,10 @@ impl Route {
 
     pub fn listen(self) -> io::Result<Listener> {
         let (socket, address) = self.socket()?;
+        if !self.is_local() {
+            // A narrow range of ports must not be used up by the last job's closed connections.
+            setsockopt(&socket, sockopt::ReuseAddr, &true)?;
+        }
         bind(socket.as_raw_fd(), &address)?;
         let listener = Listener { socket, route: self };
         listen(&listener.socket, Backlog::MAXALLOWABLE)?;
@@ -84,6 +92,14 @@ impl fmt::Display for Route {
 pub(super) struct Listener {
     pub socket: Descriptor,
     pub route: Route,
+}
+
+impl Listener {
+    pub fn port(&self) -> Option<u16> {
+        let address: SockaddrStorage = getsockname(self.socket.as_raw_fd()).ok()?;
+        let version_4 = address.as_sockaddr_in().map(|address| address.port());
+        version_4.or(address.as_sockaddr_in6().map(|address| address.port()))
+    }
 }
 
 impl Drop for Listener {

@@ -16,11 +16,14 @@ fn offering(name: &str) -> Offering {
 }
 
 fn start(backends: &[&str]) -> Service {
-    Service::start(&settings(), backends.iter().map(|name| offering(name)).collect()).unwrap()
+    let offerings = backends.iter().map(|name| offering(name)).collect();
+    Service::start(&settings(), offerings, Box::new(|channel| Box::new(Echo(channel)))).unwrap()
 }
 
 fn settings() -> Settings {
-    Settings::default()
+    let mut settings = Settings::default();
+    settings.set("TCP_INTERFACES", "lo").unwrap();
+    settings
 }
 
 fn wait_readable(descriptor: impl AsFd) {
@@ -134,9 +137,7 @@ impl Served for Echo {
 
 #[test]
 fn side_channel_is_served_with_no_call_by_its_owner() {
-    let factory: Factory = Box::new(|channel| Box::new(Echo(channel)));
-    let server = Service::start_serving(&settings(), vec![offering("a")], Some(factory)).unwrap();
-    let client = start(&["a"]);
+    let (client, server) = (start(&["a"]), start(&["a"]));
     let peer = client.add_peer(server.address()).unwrap();
     let channel = client.handle().open_channel(peer, Some(Instant::now() + PATIENCE)).unwrap();
     assert_eq!((channel.local, channel.process), (true, Some(std::process::id())));

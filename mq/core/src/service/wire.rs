@@ -163,6 +163,8 @@ impl Hello {
     pub const LINK: u8 = 1;
     /// A side channel, which the acceptor's service thread serves.
     pub const CHANNEL: u8 = 2;
+    /// A further connection for a link that exists.
+    pub const RAIL: u8 = 3;
 }
 
 /// The acceptor's answer. The descriptor of its card travels with it.

@@ -16,6 +16,7 @@ use super::channel::{Factory, Next, Served};
 use super::dial::{Dial, Goal};
 use super::line::Line;
 use super::route::Listener;
+use super::silence::Silence;
 use super::wire::{Hello, Reply};
 use super::{Order, Shared, system};
 use crate::Address;
@@ -33,10 +34,12 @@ const LISTENER_PAUSE: Duration = Duration::from_millis(50);
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Token {
     Orders,
+    Silence,
     Listener(u32),
     Link(Peer),
     LinkDial(Peer),
-    ChannelDial(u64),
+    /// The dial of a channel or a rail.
+    SideDial(u64),
     /// An arrival, and the channel that it may become.
     Accepted(u64),
 }
@@ -48,8 +51,9 @@ impl From<Token> for u64 {
             Token::Listener(index) => (index.into(), 1),
             Token::Link(peer) => (peer.number().into(), 2),
             Token::LinkDial(peer) => (peer.number().into(), 3),
-            Token::ChannelDial(serial) => (serial, 4),
+            Token::SideDial(serial) => (serial, 4),
             Token::Accepted(serial) => (serial, 5),
+            Token::Silence => (0, 6),
         };
         number << 3 | kind
     }
@@ -63,8 +67,9 @@ impl From<u64> for Token {
             1 => Self::Listener(number as u32),
             2 => Self::Link(Peer::from_number(number as u32)),
             3 => Self::LinkDial(Peer::from_number(number as u32)),
-            4 => Self::ChannelDial(number),
-            _ => Self::Accepted(number),
+            4 => Self::SideDial(number),
+            5 => Self::Accepted(number),
+            _ => Self::Silence,
         }
     }
 }
@@ -79,11 +84,12 @@ pub(super) struct Worker {
     shared: Arc<Shared>,
     orders: Receiver<Order>,
     listeners: Vec<Listener>,
-    factory: Option<Factory>,
+    factory: Factory,
     dials: HashMap<Token, Dial>,
     /// Oldest first.
     arrivals: BTreeMap<u64, Arrival>,
     channels: HashMap<u64, Serving>,
+    silence: Silence,
     timers: HashMap<Token, Instant>,
     /// No timer is due before this.
     next_timer: Option<Instant>,
@@ -96,7 +102,7 @@ impl Worker {
         shared: Arc<Shared>,
         orders: Receiver<Order>,
         listeners: Vec<Listener>,
-        factory: Option<Factory>,
+        factory: Factory,
     ) -> io::Result<Self> {
         shared.poller.watch(&shared.order_bell, EpollFlags::EPOLLIN, Token::Orders.into())?;
         for (index, listener) in (0..).zip(&listeners) {
@@ -104,6 +110,7 @@ impl Worker {
             shared.poller.watch(&listener.socket, events, Token::Listener(index).into())?;
         }
         Ok(Self {
+            silence: Silence::new(shared.link_timeout),
             shared,
             orders,
             listeners,
@@ -139,8 +146,12 @@ impl Worker {
             Token::Link(peer) => {
                 return self.shared.update(|it| it.lose(peer, "has closed or died"));
             }
+            Token::Silence => {
+                self.silence.check(|peer, why| self.shared.update(|it| it.lose(peer, why)));
+                self.silence.next_check()
+            }
             Token::Listener(index) => self.accept(index as usize),
-            Token::LinkDial(_) | Token::ChannelDial(_) => self.dial(token),
+            Token::LinkDial(_) | Token::SideDial(_) => self.dial(token),
             Token::Accepted(serial) if self.channels.contains_key(&serial) => {
                 return self.serve(serial);
             }
@@ -167,12 +178,18 @@ impl Worker {
                 Order::Dial { peer, address, goal } => {
                     let token = match goal {
                         Goal::Link => Token::LinkDial(peer),
-                        Goal::Channel(_) => Token::ChannelDial(self.next_serial()),
+                        _ => Token::SideDial(self.next_serial()),
                     };
                     self.dials.insert(token, Dial::new(&self.shared, token, peer, address, goal));
                     self.attend(token);
                 }
                 Order::Review(peer) => self.attend(Token::LinkDial(peer)),
+                Order::Watch(socket, peer) => {
+                    self.silence.watch(&socket, peer);
+                    if !self.timers.contains_key(&Token::Silence) {
+                        self.attend(Token::Silence);
+                    }
+                }
                 Order::Stop => self.stopped = true,
             }
         }
@@ -243,8 +260,8 @@ impl Worker {
 
     fn answer(&mut self, serial: u64, arrival: &mut Arrival) -> io::Result<()> {
         let hello = arrival.hear(&self.shared)?;
-        match (hello.purpose, Address::from_bytes(&hello.address), &mut self.factory) {
-            (Hello::LINK, Ok(address), _) => {
+        match (hello.purpose, Address::from_bytes(&hello.address)) {
+            (Hello::LINK, Ok(address)) => {
                 // A reply to our own dial may wait unread, and it is older than this hello.
                 let known = self.shared.directory().find(&address);
                 known.into_iter().for_each(|peer| self.attend(Token::LinkDial(peer)));
@@ -253,11 +270,13 @@ impl Worker {
                 }
                 Ok(())
             }
-            (Hello::CHANNEL, _, Some(factory)) => {
+            (Hello::RAIL, Ok(address)) => arrival.rail(&self.shared, &address, &hello),
+            (Hello::CHANNEL, _) => {
                 arrival.reply(&self.shared, Reply::ACCEPTED, "")?;
                 let (socket, token) = (arrival.line.socket.clone(), Token::Accepted(serial));
                 self.shared.poller.watch(&socket, EpollFlags::EPOLLIN, token.into())?;
-                let served = factory((&arrival.line).into());
+                self.shared.watch_silence(None, &arrival.line);
+                let served = (self.factory)((&arrival.line).into());
                 self.channels.insert(serial, Serving { socket, served, next: Next::Read });
                 Ok(())
             }

@@ -1,0 +1,281 @@
+//! The plugin's side: a table whose functions call an [`Endpoint`].
+//!
+//! Every function here is unsafe for one reason: its instance must be one that `open` made for the
+//! same type, used by one thread at a time, and its other arguments as the table describes them.
+
+use std::ffi::c_int;
+use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use halyard_config::{Settings, debug, log};
+
+use super::table::{Instance, duplicate, text};
+use super::{Fault, Filler, Host, RawCard, RawContact, RawSink, Reporter, Table};
+use crate::{
+    Card, Contact, Endpoint, Error, ErrorKind, Flow, Header, Payload, Peer, Reach, Registration,
+    Rest, Result, Rights, Sink, Span, Transfer,
+};
+
+/// An endpoint that a plugin can make.
+pub trait Backend: Endpoint + Sized {
+    /// Whether it reaches other machines. If so, its contacts' sockets are TCP, and if not, Unix.
+    const NETWORK: bool;
+
+    /// Makes an endpoint with the host's settings. Log messages go to the host too.
+    ///
+    /// [`ErrorKind::Unsupported`] says that the machine lacks the hardware, which draws no warning.
+    fn open(settings: &Settings) -> Result<Self>;
+}
+
+struct Guest<B> {
+    backend: B,
+    /// Keeps the descriptor that the host borrows open.
+    card: Card,
+    attached: Vec<Peer>,
+    /// After a panic the backend is not called again, and all its peers fail.
+    panicked: bool,
+}
+
+fn panicked() -> Error {
+    Error::new(ErrorKind::System, "a backend plugin has panicked")
+}
+
+/// Runs `call` on the instance, or gives `None` if that panics or has panicked before.
+#[inline(always)]
+unsafe fn enter<B, T>(instance: Instance, call: impl FnOnce(&mut Guest<B>) -> T) -> Option<T> {
+    // SAFETY: the module's rule.
+    let guest = unsafe { &mut *instance.cast::<Guest<B>>() };
+    if guest.panicked {
+        return None;
+    }
+    let result = catch_unwind(AssertUnwindSafe(|| call(guest)));
+    result.map_err(|_| guest.panicked = true).ok()
+}
+
+/// Stores a result in the one of its two places that it belongs in.
+fn settle<T>(result: Option<Result<T>>, value: &mut T, fault: &mut Fault) -> bool {
+    let result = result.unwrap_or_else(|| Err(panicked()));
+    result.map(|result| *value = result).map_err(|error| *fault = error.into()).is_ok()
+}
+
+impl Table {
+    /// The table of `B`.
+    pub const fn of<B: Backend>() -> Self {
+        Self {
+            version: Self::VERSION,
+            size: size_of::<Self>() as u32,
+            network: B::NETWORK,
+            open: open::<B>,
+            close: close::<B>,
+            card: card::<B>,
+            attach: attach::<B>,
+            detach: detach::<B>,
+            send: send::<B>,
+            send_with: send_with::<B>,
+            poll: poll::<B>,
+            flushed: flushed::<B>,
+            get: get::<B>,
+            register: register::<B>,
+            deregister: deregister::<B>,
+            start: start::<B>,
+            arm: arm::<B>,
+            disarm: disarm::<B>,
+            wait_descriptor: wait_descriptor::<B>,
+            counters: counters::<B>,
+        }
+    }
+}
+
+unsafe extern "C" fn open<B: Backend>(host: &Host<'_>, fault: &mut Fault) -> Instance {
+    let make = || {
+        let write = host.log;
+        log::redirect(move |level, message| write(level as u8, message.as_bytes().into()));
+        let mut settings = Settings::default();
+        // SAFETY: the module's rule.
+        for setting in unsafe { std::slice::from_raw_parts(host.settings, host.setting_count) } {
+            // A newer host has settings that this plugin has never heard of.
+            _ = settings.set(&text(setting.name), &text(setting.value));
+        }
+        log::set_level(settings.log);
+        let backend = B::open(&settings)?;
+        debug!("opened the plugin {}", std::any::type_name::<B>());
+        let guest = Guest { card: backend.card(), backend, attached: Vec::new(), panicked: false };
+        Ok(Box::into_raw(Box::new(guest)).cast())
+    };
+    let mut instance = std::ptr::null_mut();
+    settle(catch_unwind(AssertUnwindSafe(make)).ok(), &mut instance, fault);
+    instance
+}
+
+unsafe extern "C" fn close<B: Backend>(instance: Instance) {
+    // SAFETY: the module's rule; the host does not use the instance again.
+    let guest = unsafe { Box::from_raw(instance.cast::<Guest<B>>()) };
+    _ = catch_unwind(AssertUnwindSafe(|| drop(guest)));
+}
+
+unsafe extern "C" fn card<B: Backend>(instance: Instance, card: &mut RawCard) {
+    // SAFETY: the module's rule.
+    unsafe { enter::<B, _>(instance, |guest| *card = RawCard::of(&guest.card)) };
+}
+
+unsafe extern "C" fn attach<B: Backend>(
+    instance: Instance,
+    peer: Peer,
+    contact: &RawContact,
+    reach: &mut Reach,
+    fault: &mut Fault,
+) -> bool {
+    let attach = |guest: &mut Guest<B>| {
+        // SAFETY: the module's rule.
+        let (card, socket) = unsafe { (contact.card.to_card()?, duplicate(contact.socket)?) };
+        let (known_as, process) = (contact.known_as, Some(contact.process).filter(|&it| it != 0));
+        let reach = guest.backend.attach(peer, Contact { card, known_as, socket, process })?;
+        guest.attached.push(peer);
+        Ok(reach)
+    };
+    // SAFETY: the module's rule.
+    settle(unsafe { enter(instance, attach) }, reach, fault)
+}
+
+unsafe extern "C" fn detach<B: Backend>(instance: Instance, peer: Peer, sink: &RawSink) {
+    let detach = |guest: &mut Guest<B>| {
+        guest.attached.retain(|&other| other != peer);
+        guest.backend.detach(peer, &mut HostSink(sink));
+    };
+    // SAFETY: the module's rule.
+    unsafe { enter(instance, detach) };
+}
+
+unsafe extern "C" fn send<B: Backend>(
+    instance: Instance,
+    peer: Peer,
+    header: &Header,
+    payload: Payload<'_>,
+) -> bool {
+    // SAFETY: the module's rule.
+    unsafe { enter::<B, _>(instance, |it| it.backend.send(peer, *header, payload)) == Some(true) }
+}
+
+unsafe extern "C" fn send_with<B: Backend>(
+    instance: Instance,
+    peer: Peer,
+    header: &Header,
+    capacity: usize,
+    filler: Filler,
+) -> bool {
+    // SAFETY: the module's rule; the filler gets room that is writable.
+    unsafe {
+        let fill =
+            |room: &mut [_]| (filler.fill)(filler.context, room.as_mut_ptr() as _, room.len());
+        enter::<B, _>(instance, |it| it.backend.send_with(peer, *header, capacity, fill))
+            == Some(true)
+    }
+}
+
+unsafe extern "C" fn poll<B: Backend>(instance: Instance, sink: &RawSink) -> bool {
+    let mut sink = HostSink(sink);
+    // SAFETY: the module's rule.
+    unsafe { enter::<B, _>(instance, |guest| guest.backend.poll(&mut sink)) }.unwrap_or_else(|| {
+        // SAFETY: the module's rule.
+        let attached = std::mem::take(unsafe { &mut (*instance.cast::<Guest<B>>()).attached });
+        attached.iter().for_each(|&peer| sink.failed(peer, panicked()));
+        !attached.is_empty()
+    })
+}
+
+unsafe extern "C" fn flushed<B: Backend>(instance: Instance, peer: Peer) -> bool {
+    // SAFETY: the module's rule.
+    unsafe { enter::<B, _>(instance, |guest| guest.backend.flushed(peer)) == Some(true) }
+}
+
+unsafe extern "C" fn get<B: Backend>(
+    instance: Instance,
+    peer: Peer,
+    local: &Span,
+    address: u64,
+    fault: &mut Fault,
+) -> bool {
+    // SAFETY: the module's rule, and the promise of the host's caller.
+    let result = unsafe { enter::<B, _>(instance, |it| it.backend.get(peer, *local, address)) };
+    settle(result, &mut (), fault)
+}
+
+unsafe extern "C" fn register<B: Backend>(
+    instance: Instance,
+    span: &Span,
+    rights: Rights,
+    registration: &mut Registration,
+    fault: &mut Fault,
+) -> bool {
+    // SAFETY: the module's rule, and the promise of the host's caller.
+    let result = unsafe { enter::<B, _>(instance, |it| it.backend.register(*span, rights)) };
+    settle(result, registration, fault)
+}
+
+unsafe extern "C" fn deregister<B: Backend>(instance: Instance, registration: Registration) {
+    // SAFETY: the module's rule.
+    unsafe { enter::<B, _>(instance, |guest| guest.backend.deregister(registration)) };
+}
+
+unsafe extern "C" fn start<B: Backend>(
+    instance: Instance,
+    peer: Peer,
+    transfer: &Transfer,
+) -> bool {
+    // SAFETY: the module's rule, and the promise of the host's caller.
+    unsafe { enter::<B, _>(instance, |guest| guest.backend.start(peer, transfer)) == Some(true) }
+}
+
+unsafe extern "C" fn arm<B: Backend>(instance: Instance) -> Rest {
+    // SAFETY: the module's rule.
+    unsafe { enter::<B, _>(instance, |guest| guest.backend.arm()) }.unwrap_or(Rest::Timed)
+}
+
+unsafe extern "C" fn disarm<B: Backend>(instance: Instance) {
+    // SAFETY: the module's rule.
+    unsafe { enter::<B, _>(instance, |guest| guest.backend.disarm()) };
+}
+
+unsafe extern "C" fn wait_descriptor<B: Backend>(instance: Instance) -> c_int {
+    let number = |guest: &mut Guest<B>| Some(guest.backend.wait_descriptor()?.as_raw_fd());
+    // SAFETY: the module's rule.
+    unsafe { enter(instance, number) }.flatten().unwrap_or(-1)
+}
+
+unsafe extern "C" fn counters<B: Backend>(instance: Instance, reporter: Reporter) {
+    // SAFETY: the module's rule.
+    unsafe {
+        let mut report =
+            |name: &str, value| (reporter.report)(reporter.context, name.as_bytes().into(), value);
+        enter::<B, _>(instance, |guest| guest.backend.counters(&mut report));
+    }
+}
+
+/// The host's sink, for the length of the call that passed it.
+struct HostSink<'a>(&'a RawSink);
+
+impl Sink for HostSink<'_> {
+    #[inline]
+    fn frame(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> Flow {
+        // SAFETY: the function gets its own context.
+        unsafe { (self.0.frame)(self.0.context, peer, &header, payload) }
+    }
+
+    fn destination(&mut self, peer: Peer, header: Header, length: usize) -> Option<Span> {
+        let mut span = Span::of(&[]);
+        // SAFETY: the function gets its own context.
+        unsafe { (self.0.destination)(self.0.context, peer, &header, length, &mut span) }
+            .then_some(span)
+    }
+
+    fn finished(&mut self, peer: Peer, ticket: u64, result: Result<()>) {
+        let fault = result.err().map(Fault::from);
+        // SAFETY: the function gets its own context.
+        unsafe { (self.0.finished)(self.0.context, peer, ticket, fault.as_ref()) }
+    }
+
+    fn failed(&mut self, peer: Peer, error: Error) {
+        // SAFETY: the function gets its own context.
+        unsafe { (self.0.failed)(self.0.context, peer, &error.into()) }
+    }
+}

@@ -1,0 +1,80 @@
+//! Finding, loading and refusing plugins.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use halyard_tests::{Run, Scratch, staged};
+
+use crate::talk::{converse, try_open};
+
+/// The example plugin, which `make test SUITE=net` builds.
+pub fn example() -> PathBuf {
+    let tests = std::env::current_exe().unwrap();
+    let file = tests.ancestors().nth(2).unwrap().join("examples/libhalyard_backend_example.so");
+    assert!(file.exists(), "build it first: cargo build -p halyard-hal --examples");
+    file
+}
+
+fn file(folder: &Path, name: &str) -> PathBuf {
+    folder.join(format!("libhalyard_backend_{name}.so"))
+}
+
+fn compile(folder: &Path, name: &str, source: &str) {
+    let path = folder.join("plugin.c");
+    fs::write(&path, source).unwrap();
+    Command::new("cc")
+        .args(["-shared", "-fPIC", "-o"])
+        .args([file(folder, name), path])
+        .run()
+        .succeeded();
+}
+
+#[test]
+fn plugin_carries_messages_of_every_protocol() {
+    let folder = example().parent().unwrap().display().to_string();
+    let open = || try_open(&[("BACKEND_PATH", &folder), ("BACKENDS", "self,example")]).unwrap();
+    converse(&open(), &open(), "example");
+}
+
+#[test]
+fn broken_plugins_are_skipped_with_a_reason() {
+    let folder = Scratch::new();
+    compile(&folder, "old", "const unsigned HALYARD_BACKEND[2] = {0, 8};");
+    compile(&folder, "bare", "int unrelated;");
+    fs::write(file(&folder, "text"), "no library").unwrap();
+    fs::write(file(&folder, "cut"), &fs::read(example()).unwrap()[..20_000]).unwrap();
+    let path = ("BACKEND_PATH", folder.to_str().unwrap());
+    for (name, reason) in [
+        ("old", "its table is version 0"),
+        ("bare", "undefined symbol: HALYARD_BACKEND"),
+        ("text", "not a whole shared library"),
+        ("cut", "not a whole shared library"),
+    ] {
+        let error = try_open(&[path, ("BACKENDS", name)]).err().unwrap().to_string();
+        assert!(error.contains(reason) && error.contains(path.1), "{error}");
+    }
+    let open = || try_open(&[path, ("BACKENDS", "^tcp")]).unwrap();
+    converse(&open(), &open(), "shm");
+}
+
+#[test]
+fn installed_plugin_is_found_and_gets_the_settings_and_the_log_of_its_host() {
+    let tree = Scratch::new();
+    let (program, folder) = (tree.join("bin/halyard"), tree.join("lib/halyard/backends"));
+    fs::create_dir_all(&folder).and(fs::create_dir(tree.join("bin"))).unwrap();
+    fs::copy(staged("bin/halyard"), &program)
+        .and(fs::copy(example(), file(&folder, "example")))
+        .unwrap();
+    let settings = [
+        ("HALYARD_LOG", "info"),
+        ("HALYARD_CONNECT_TIMEOUT", "77s"),
+        ("HALYARD_TCP_INTERFACES", "lo"),
+    ];
+    let output = Command::new(program).arg("info").envs(settings).run().succeeded();
+    assert!(output.stdout.contains("example"), "{output}");
+    assert!(
+        output.stderr.contains("] the example backend sees a connect timeout of 77s"),
+        "{output}"
+    );
+}
