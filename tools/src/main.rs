@@ -4,6 +4,7 @@ mod bench;
 mod config;
 mod env;
 mod exec;
+mod info;
 mod mpi;
 mod route;
 mod run;
@@ -24,6 +25,8 @@ enum Command {
     Env(env::Arguments),
     /// Start local ranks of a Halyard or OpenSHMEM program
     Run(run::Arguments),
+    /// Say which backends work here, and how each sends a message of each size
+    Info(info::Arguments),
     /// List every setting with its value, origin and help
     Config(config::Arguments),
     /// Measure latency, rate and bandwidth between two ranks
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Command::Exec(arguments) => exec::main(arguments),
         Command::Env(arguments) => env::main(arguments),
         Command::Run(arguments) => run::main(arguments),
+        Command::Info(arguments) => info::main(arguments),
         Command::Config(arguments) => config::main(arguments),
         Command::Bench(arguments) => bench::main(arguments),
     };

@@ -3,6 +3,7 @@
 mod bench;
 mod config;
 mod examples;
+mod info;
 mod launchers;
 mod run;
 
