@@ -45,18 +45,6 @@ once() {
     ) 9>"$cache/.$name.lock"
 }
 
-# need_conda NAME SPEC...: makes $cache/NAME from conda-forge. With no client for it, says so and
-# succeeds: what needs NAME then reports that it was skipped.
-need_conda() {
-    local name=$1 client
-    shift
-    if client=$(command -v micromamba || command -v mamba || command -v conda); then
-        once "$name" "$*" "$client" create -q -y -p "$cache/$name" --override-channels -c conda-forge "$@"
-    elif [[ ! -e $cache/$name/.recipe ]]; then
-        echo "Cannot install $* from conda-forge: put micromamba, mamba or conda on PATH." >&2
-    fi
-}
-
 # make_venv DIR REQUIREMENT...
 make_venv() {
     local directory=$1
@@ -71,4 +59,33 @@ need_pypi() {
     local name=$1
     shift
     once "$name" "$*" make_venv "$cache/$name" "$@"
+}
+
+# make_conda_environment DIR SPEC...: with a client from PATH, or else with the conda project's own
+# library, which is on PyPI.
+make_conda_environment() {
+    local directory=$1 client
+    shift
+    if client=$(command -v micromamba || command -v mamba || command -v conda); then
+        "$client" create -q -y -p "$directory" --override-channels -c conda-forge "$@"
+        return
+    fi
+    need_pypi rattler py-rattler==0.30.0
+    "$cache/rattler/bin/python" - "$directory" "$@" <<'PYTHON'
+import asyncio, sys
+from rattler import VirtualPackage, install, solve
+
+async def create(directory, *specs):
+    records = await solve(["conda-forge"], specs, virtual_packages=VirtualPackage.detect())
+    await install(records, directory, show_progress=False)
+
+asyncio.run(create(*sys.argv[1:]))
+PYTHON
+}
+
+# need_conda NAME SPEC...: makes $cache/NAME from conda-forge.
+need_conda() {
+    local name=$1
+    shift
+    once "$name" "$*" make_conda_environment "$cache/$name" "$@"
 }
