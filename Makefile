@@ -39,6 +39,10 @@ install-ompi:
 		[ -z "$$id" ] || { $(call program,$(BUILT)/$$file,lib/halyard/$$file); } || exit; \
 	done
 
+PARTS += ofi
+install-ofi:
+	$(call program,$(BUILT)/libhalyard_fi.so,lib/halyard/libfabric/libhalyard-fi.so)
+
 build: setup-toolchain $(addprefix needs-,$(PARTS))
 	$(CARGO) build --profile $(PROFILE) $(addprefix -p halyard-,$(PARTS))
 
@@ -53,7 +57,7 @@ stage:
 clients = $(CARGO) test -p halyard-tests --test $1 -- --test-threads=1
 
 SUITES += unit
-suite-unit: setup-toolchain $(addprefix needs-,$(PARTS))
+suite-unit: setup-toolchain setup-libfabric $(addprefix needs-,$(PARTS))
 	$(CARGO) test --workspace --exclude halyard-tests --no-fail-fast
 	$(CARGO) test -p halyard-tests --test unit
 
@@ -62,7 +66,7 @@ suite-lint: setup-toolchain setup-lint $(addprefix needs-,$(PARTS))
 	$(call clients,lint)
 
 SUITES += mpi
-suite-mpi: setup-openmpi setup-ompi5 setup-mpich setup-impi setup-mpi4py setup-hpcc stage
+suite-mpi: setup-libfabric setup-openmpi setup-ompi5 setup-mpich setup-impi setup-mpi4py setup-hpcc stage
 	$(call clients,mpi)
 
 SUITES += net

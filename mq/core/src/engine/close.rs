@@ -26,6 +26,20 @@ impl Engine {
         self.see_out()
     }
 
+    /// Like [`Engine::close`], for an engine that others still hold. Every operation has its
+    /// completion when this returns, and every peer counts as lost.
+    pub fn shut_down(&mut self) -> Result<()> {
+        let result = self.see_out();
+        if self.process == std::process::id() {
+            self.state.abandon_all_receives();
+            for peer in self.state.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
+                self.state.fail(peer, Error::new(ErrorKind::PeerLost, "this endpoint has closed"));
+            }
+            self.detach_failed();
+        }
+        result
+    }
+
     fn see_out(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.state.closing, true) || self.process != std::process::id() {
             return Ok(());

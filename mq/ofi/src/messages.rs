@@ -1,0 +1,326 @@
+//! Sends and receives, tagged or not, in the engine's terms.
+//!
+//! The engine's tag holds libfabric's in its low 64 bits and the completion data in its high 32.
+//! Its space says whether the message is untagged, and whether it has data.
+
+use std::mem::MaybeUninit;
+
+use halyard::raw::{
+    Buffer, Completion, Engine, MatchedQueue, Packer, Payload, RequestId, SendMode, Span,
+};
+use halyard::{Claim, Envelope, Outcome, Peer, Selector, Tag};
+use libc::iovec;
+
+use crate::abi::*;
+use crate::boundary::*;
+use crate::endpoint::Endpoint;
+use crate::info::MAX_INJECT;
+use crate::queue::{Entry, Failure};
+use crate::state::State;
+
+const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+/// The flags that an endpoint may have as its defaults.
+pub const TRANSMIT_DEFAULTS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
+pub const RECEIVE_DEFAULTS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+
+const UNTAGGED: u8 = 1;
+const HAS_DATA: u8 = 2;
+
+/// A send or receive that the engine has yet to complete.
+pub struct Pending {
+    context: Context,
+    flags: u64,
+    request: RequestId,
+}
+
+/// What sets a message apart from others, and its completion data.
+#[derive(Clone, Copy)]
+pub struct Label {
+    /// `None` for an untagged message.
+    tag: Option<u64>,
+    data: Option<u64>,
+}
+
+impl Label {
+    pub const UNTAGGED: Self = Self { tag: None, data: None };
+
+    #[inline(always)]
+    pub fn tagged(tag: u64) -> Self {
+        Self { tag: Some(tag), data: None }
+    }
+
+    #[inline(always)]
+    pub fn with_data(self, data: u64) -> Self {
+        Self { data: Some(data), ..self }
+    }
+
+    #[inline(always)]
+    fn kind(self) -> u64 {
+        if self.tag.is_some() { FI_TAGGED } else { FI_MSG }
+    }
+
+    #[inline(always)]
+    fn encode(self) -> Tag {
+        let space = self.tag.map_or(UNTAGGED, |_| 0) | self.data.map_or(0, |_| HAS_DATA);
+        Tag::wide(self.tag.unwrap_or(0), self.data.unwrap_or(0) as u32).in_space(space)
+    }
+
+    /// Selects messages with this label, whatever their data and their tag's bits in `ignore`.
+    #[inline(always)]
+    pub fn selector(self, ignore: u64) -> Selector {
+        Selector::tag(self.encode()).ignoring(Tag::wide(ignore, u32::MAX).in_space(HAS_DATA))
+    }
+}
+
+/// The pieces as one buffer.
+///
+/// # Safety
+/// `first` leads to `count` pieces, whose memory is valid for as long as the buffer is used.
+#[inline(always)]
+pub unsafe fn gather(first: *const iovec, count: usize) -> Result<Buffer> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        Ok(match pieces(first, count)? {
+            [piece] => span_of(piece).into(),
+            pieces => Buffer::vector(&pieces.iter().map(span_of).collect::<Vec<_>>()),
+        })
+    }
+}
+
+impl Endpoint {
+    /// Starts a send, with the flags `given` or else the endpoint's.
+    ///
+    /// # Safety
+    /// The buffer is readable until the send completes, or during the call under `FI_INJECT`.
+    #[inline(always)]
+    pub unsafe fn send(
+        &self,
+        buffer: Buffer,
+        to: u64,
+        label: Label,
+        context: Context,
+        given: Option<u64>,
+    ) -> Result {
+        let state = &mut *self.core.lock();
+        let (peer, flags) = (state.addresses.peer(to)?, state.transmit.flags(given));
+        // MPICH makes `FI_DELIVERY_COMPLETE` the default for the sake of its writes. Its sends would
+        // deadlock if they waited for a receive, so only a flag on the call itself does that.
+        let mode = match given.unwrap_or(0) & (FI_MATCH_COMPLETE | FI_DELIVERY_COMPLETE) {
+            0 => SendMode::Standard,
+            _ => SendMode::Synchronous,
+        };
+        // SAFETY: the caller's promise.
+        let buffer = if flags & FI_INJECT == 0 { buffer } else { unsafe { copy_of(buffer) }? };
+        let flags = FI_SEND | label.kind() | flags & FI_COMPLETION;
+        let word = state.pending.vacant_key() as u64;
+        // SAFETY: the caller's promise.
+        match unsafe { state.engine.send(peer, label.encode(), buffer, mode, word) }? {
+            Some(request) => _ = state.pending.insert(Pending { context, flags, request }),
+            None => state.succeed(Entry::new(context, flags)),
+        }
+        Ok(())
+    }
+
+    /// [`Endpoint::send`] for the calls that take flags, one of which says whether `data` counts.
+    ///
+    /// # Safety
+    /// As for [`Endpoint::send`].
+    pub unsafe fn send_with(
+        &self,
+        buffer: Buffer,
+        to: u64,
+        label: Label,
+        data: u64,
+        context: Context,
+        flags: u64,
+    ) -> Result {
+        allow(flags, TRANSMIT_DEFAULTS | FI_MATCH_COMPLETE | FI_REMOTE_CQ_DATA | FI_MORE)?;
+        let label = if flags & FI_REMOTE_CQ_DATA == 0 { label } else { label.with_data(data) };
+        // SAFETY: the caller's promise.
+        unsafe { self.send(buffer, to, label, context, Some(flags)) }
+    }
+
+    /// # Safety
+    /// The span is readable during the call.
+    #[inline(always)]
+    pub unsafe fn inject(&self, span: Span, to: u64, label: Label) -> Result {
+        require(span.len() <= MAX_INJECT, FI_EMSGSIZE)?;
+        let mut state = self.core.lock();
+        let peer = state.addresses.peer(to)?;
+        // SAFETY: the caller's promise.
+        if unsafe { state.engine.inject(peer, label.encode(), span) }? {
+            state.succeed(Entry::new(0, FI_SEND));
+            return Ok(());
+        }
+        drop(state);
+        self.make_way()
+    }
+
+    /// Some callers try again at once, and read no queue in between.
+    #[cold]
+    fn make_way(&self) -> Result {
+        self.core.poll(|_| None::<()>);
+        Err(Errno(FI_EAGAIN))
+    }
+}
+
+impl State {
+    /// Narrows `selector` to the sender at `address`, if the endpoint directs its receives.
+    #[inline(always)]
+    pub fn direct(&self, selector: Selector, address: u64) -> Result<Selector> {
+        let directed = self.directed && address != FI_ADDR_UNSPEC;
+        let source: Option<Peer> = directed.then(|| self.addresses.peer(address)).transpose()?;
+        Ok(selector.from(source))
+    }
+
+    /// Starts a receive whose entry has these `flags`.
+    ///
+    /// # Safety
+    /// The buffer is writable until the receive completes.
+    #[inline(always)]
+    pub unsafe fn post(
+        &mut self,
+        selector: Selector,
+        buffer: Buffer,
+        context: Context,
+        flags: u64,
+    ) -> Result {
+        // SAFETY: the caller's promise.
+        self.track(context, flags, |engine, word| unsafe { engine.receive(selector, buffer, word) })
+    }
+
+    /// Like [`State::post`], for a claimed message.
+    ///
+    /// # Safety
+    /// As for [`State::post`].
+    pub unsafe fn post_claimed(
+        &mut self,
+        claim: Claim,
+        buffer: Buffer,
+        context: Context,
+        flags: u64,
+    ) -> Result {
+        // SAFETY: the caller's promise.
+        self.track(context, flags, |engine, word| unsafe {
+            engine.receive_claimed(claim, buffer, word)
+        })
+    }
+
+    #[inline(always)]
+    fn track(
+        &mut self,
+        context: Context,
+        flags: u64,
+        start: impl FnOnce(&mut Engine, u64) -> halyard::Result<RequestId>,
+    ) -> Result {
+        let request = start(&mut self.engine, self.pending.vacant_key() as u64)?;
+        self.pending.insert(Pending { context, flags: flags | FI_RECV, request });
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn finish_message(&mut self, completion: Completion) {
+        let Pending { context, flags, .. } = self.pending.remove(completion.context as usize);
+        let mut entry = Entry::new(context, flags);
+        if flags & FI_RECV != 0 {
+            describe(&mut entry, completion.envelope);
+        }
+        match completion.outcome {
+            Outcome::Done if flags & (FI_MULTI_RECV | FI_DISCARD) == 0 => self.succeed(entry),
+            outcome => self.finish_unusual(entry, outcome),
+        }
+    }
+
+    #[inline(never)]
+    fn finish_unusual(&mut self, mut entry: Entry, outcome: Outcome) {
+        let discarded = entry.flags & FI_DISCARD != 0;
+        entry.flags &= !FI_DISCARD;
+        let failure = match outcome {
+            Outcome::Truncated { received } if !discarded => {
+                let overflow = std::mem::replace(&mut entry.length, received) - received;
+                Some(Failure { overflow, ..Failure::new(FI_ETRUNC) })
+            }
+            Outcome::Cancelled => Some(Failure::new(FI_ECANCELED)),
+            Outcome::Failed(error) => {
+                entry.length = 0;
+                Some(error.into())
+            }
+            _ => None,
+        };
+        if entry.flags & FI_MULTI_RECV != 0 {
+            self.advance_multi_receive(&mut entry);
+        }
+        match failure {
+            Some(failure) => self.fail(entry, failure),
+            None => self.succeed(entry),
+        }
+    }
+
+    /// Asks to cancel the operation with this context. It is no error if that has completed.
+    pub fn cancel(&mut self, context: Context) -> Result {
+        require(context != 0, FI_ENOENT)?;
+        self.collect();
+        if self.withdraw_multi_receive(context)
+            && let Some((_, pending)) = self.pending.iter().find(|(_, it)| it.context == context)
+        {
+            self.engine.cancel(pending.request);
+        }
+        Ok(())
+    }
+
+    /// Drops the records of operations that the engine ended as it shut down.
+    pub fn forget_messages(&mut self) {
+        while self.engine.next_completion().is_some() {}
+        self.pending.clear();
+    }
+}
+
+/// Enters what is known of a received message.
+#[inline(always)]
+pub fn describe(entry: &mut Entry, Envelope { peer, tag, length, .. }: Envelope) {
+    (entry.source, entry.length) = (peer, length);
+    (entry.tag, entry.data) = (tag.low(), tag.high().into());
+    if tag.space() & HAS_DATA != 0 {
+        entry.flags |= FI_REMOTE_CQ_DATA;
+    }
+}
+
+/// A buffer that owns a copy of this one's bytes.
+///
+/// # Safety
+/// The buffer is readable.
+#[cold]
+unsafe fn copy_of(buffer: Buffer) -> Result<Buffer> {
+    require(buffer.len() <= MAX_INJECT, FI_EMSGSIZE)?;
+    let mut bytes = Box::new_uninit_slice(buffer.len());
+    match buffer {
+        // SAFETY: the caller's promise.
+        Buffer::Span(span) => {
+            bytes.copy_from_slice(unsafe { array(span.address().cast(), span.len()) })
+        }
+        Buffer::Packed(mut pieces) => _ = pieces.pack(&mut bytes),
+    }
+    Ok(Buffer::Packed(Box::new(Copied { bytes, sent: 0 })))
+}
+
+struct Copied {
+    bytes: Box<[MaybeUninit<u8>]>,
+    sent: usize,
+}
+
+impl Packer for Copied {
+    fn length(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn pack(&mut self, into: &mut [MaybeUninit<u8>]) -> usize {
+        let length = into.len().min(self.bytes.len() - self.sent);
+        into[..length].copy_from_slice(&self.bytes[self.sent..][..length]);
+        self.sent += length;
+        length
+    }
+
+    fn unpack(&mut self, _: Payload<'_>) {
+        unreachable!("a copy is only sent");
+    }
+}

@@ -1,0 +1,145 @@
+//! The calls of `fi_rma(3)`. Each piece that is contiguous at both ends is one put or get.
+
+use halyard::one_sided::Location;
+use halyard::raw::Span;
+use libc::iovec;
+
+use crate::abi::*;
+use crate::boundary::*;
+use crate::endpoint::Endpoint;
+use crate::info::MAX_INJECT;
+use crate::one_sided::Call;
+
+pub const CALLS: fi_ops_rma = fi_ops_rma {
+    read: contiguous::<FI_READ> as _,
+    readv: vector::<FI_READ> as _,
+    readmsg: message::<FI_READ> as _,
+    write: contiguous::<FI_WRITE> as _,
+    writev: vector::<FI_WRITE> as _,
+    writemsg: message::<FI_WRITE> as _,
+    inject: inject as _,
+    ..fi_ops_rma::refusing::<FI_ENOSYS>()
+};
+
+unsafe extern "C" fn contiguous<const DIRECTION: u64>(
+    endpoint: &Endpoint,
+    buffer: *mut u8,
+    length: usize,
+    descriptor: Unused,
+    peer: u64,
+    address: u64,
+    key: u64,
+    context: Context,
+) -> isize {
+    let piece = iovec { iov_base: buffer.cast(), iov_len: length };
+    // SAFETY: the buffer is lent until the operation completes.
+    unsafe { vector::<DIRECTION>(endpoint, &piece, descriptor, 1, peer, address, key, context) }
+}
+
+unsafe extern "C" fn vector<const DIRECTION: u64>(
+    endpoint: &Endpoint,
+    first: *const iovec,
+    _: Unused,
+    count: usize,
+    peer: u64,
+    address: u64,
+    key: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the buffer is lent until the operation completes.
+    status(|| unsafe {
+        let local = pieces(first, count)?;
+        let remote = fi_rma_iov { addr: address, len: total(local), key };
+        transfer(endpoint, DIRECTION, local, &[remote], Call::new(peer, context))
+    })
+}
+
+unsafe extern "C" fn message<const DIRECTION: u64>(
+    endpoint: &Endpoint,
+    message: &fi_msg_rma,
+    flags: u64,
+) -> isize {
+    // SAFETY: the buffer is lent until the operation completes.
+    status(|| unsafe {
+        let local = pieces(message.msg_iov, message.iov_count)?;
+        let remote = pieces(message.rma_iov, message.rma_iov_count)?;
+        transfer(
+            endpoint,
+            DIRECTION,
+            local,
+            remote,
+            Call::with_flags(message.addr, message.context, flags)?,
+        )
+    })
+}
+
+unsafe extern "C" fn inject(
+    endpoint: &Endpoint,
+    buffer: *mut u8,
+    length: usize,
+    peer: u64,
+    address: u64,
+    key: u64,
+) -> isize {
+    // SAFETY: a write this short is done with its buffer when it has started.
+    status(|| unsafe {
+        let local = iovec { iov_base: buffer.cast(), iov_len: length };
+        let remote = fi_rma_iov { addr: address, len: length, key };
+        transfer(endpoint, FI_WRITE, &[local], &[remote], Call::injected(peer))
+    })
+}
+
+fn total(pieces: &[iovec]) -> usize {
+    pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.iov_len))
+}
+
+/// # Safety
+/// The local memory is valid until the operation completes.
+#[inline(always)]
+unsafe fn transfer(
+    endpoint: &Endpoint,
+    direction: u64,
+    local: &[iovec],
+    remote: &[fi_rma_iov],
+    call: Call,
+) -> Result {
+    let room = remote.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.len));
+    require(total(local) <= room, FI_EINVAL)?;
+    let state = &mut *endpoint.core.lock();
+    let injected = direction == FI_WRITE && state.transmit.flags(call.flags) & FI_INJECT != 0;
+    require(!injected || total(local) <= MAX_INJECT, FI_EMSGSIZE)?;
+    state.start_one_sided(
+        call,
+        FI_RMA | direction,
+        pair(local, remote),
+        |context, peer, (span, key, address), notify| {
+            let place = Location::bare(peer, key, address);
+            // SAFETY: the caller's promise.
+            unsafe {
+                match direction {
+                    FI_WRITE => context.start_put(place, span, notify),
+                    _ => context.start_get(place, span, notify),
+                }
+            }
+        },
+    )
+}
+
+/// Each run of local bytes that is contiguous at the peer too, with its key and address there.
+#[inline(always)]
+fn pair(local: &[iovec], remote: &[fi_rma_iov]) -> impl Iterator<Item = (Span, u64, u64)> {
+    let (mut local, mut remote) = (local.iter().map(span_of), remote.iter());
+    let (mut here, mut there) = (Span::of(&[]), fi_rma_iov { addr: 0, len: 0, key: 0 });
+    std::iter::from_fn(move || {
+        while here.is_empty() {
+            here = local.next()?;
+        }
+        while there.len == 0 {
+            there = fi_rma_iov { ..*remote.next()? };
+        }
+        let (run, address) = (here.part(0, there.len), there.addr);
+        here = here.part(run.len(), usize::MAX);
+        (there.addr, there.len) = (address.wrapping_add(run.len() as u64), there.len - run.len());
+        Some((run, there.key, address))
+    })
+}
