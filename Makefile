@@ -43,6 +43,20 @@ PARTS += ofi
 install-ofi:
 	$(call program,$(BUILT)/libhalyard_fi.so,lib/halyard/libfabric/libhalyard-fi.so)
 
+PARTS += shmem
+install-shmem: $(addprefix install-shmem-header-,shmem.h pshmem.h shmem.fh)
+	$(call program,$(BUILT)/libhalyard_shmem.so,lib/libhalyard_shmem.so)
+	$(call program,mq/shmem/halyard-oshcc,bin/halyard-oshcc)
+	ln -sf halyard-oshcc "$(ROOT)/bin/halyard-oshc++"
+	ln -sf halyard-oshcc "$(ROOT)/bin/halyard-oshfort"
+	$(call data,mq/shmem/include/shmemx.h,include/shmemx.h)
+	$(call data,mq/shmem/halyard-shmem.pc,lib/pkgconfig/halyard-shmem.pc)
+	ln -sf ../shmemx.h "$(ROOT)/include/mpp/"
+install-shmem-header-%:
+	$(BUILT)/halyard-shmem-header $* >$(BUILT)/$*
+	$(call data,$(BUILT)/$*,include/$*)
+	mkdir -p "$(ROOT)/include/mpp" && ln -sf ../$* "$(ROOT)/include/mpp/"
+
 build: setup-toolchain $(addprefix needs-,$(PARTS))
 	$(CARGO) build --profile $(PROFILE) $(addprefix -p halyard-,$(PARTS))
 
@@ -73,6 +87,10 @@ SUITES += net
 suite-net: setup-namespaces setup-openmpi stage
 	$(CARGO) build -p halyard-hal --examples
 	$(call clients,net)
+
+SUITES += shmem
+suite-shmem: $(addprefix setup-,openmpi ompi5 mpich impi slurm languages shmem4py) stage
+	$(call clients,shmem)
 
 test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))

@@ -45,6 +45,21 @@ impl<W> Atomic<W> {
     }
 }
 
+impl<W: Word> Atomic<W> {
+    /// Runs on the processor, as for memory behind [`Remote::pointer`](super::Remote::pointer), and
+    /// returns the word's earlier value.
+    ///
+    /// # Safety
+    /// `word` is writable and aligned.
+    #[inline(always)]
+    pub unsafe fn apply(self, word: *mut W) -> W {
+        let (atomic, mut earlier) = (AnyAtomic::new(self), W::default());
+        // SAFETY: the caller's promise, and `earlier` has the word's width.
+        unsafe { atomic.deliver(atomic.run(word.cast()), (&raw mut earlier).cast()) };
+        earlier
+    }
+}
+
 /// `u32` or `u64`.
 pub trait Word: Copy + Default + Into<u64> + sealed::Sealed {}
 

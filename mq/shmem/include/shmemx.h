@@ -1,0 +1,2 @@
+/* The standard's place for extensions. Halyard has none. */
+#include <shmem.h>

@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# slurm.sh DIRECTORY ARGUMENT...: starts a one-node Slurm, and runs srun on it with the arguments.
+#
+# The cluster has network, process and host-name namespaces of its own, so it cannot meet a real
+# one, and its daemons die with this script.
+set -euo pipefail
+
+if (($$ != 1)); then
+    exec unshare --net --uts --pid --fork --kill-child --mount-proc "$BASH" "$0" "$@"
+fi
+home=$1
+shift
+PATH=$PATH:/usr/sbin
+
+hostname node
+ip link set lo up
+# Slurm resolves no IPv4 address on a machine that has only 127.0.0.1.
+ip address add 192.0.2.1/32 dev lo
+
+export SLURM_CONF=$home/slurm.conf
+cat >"$SLURM_CONF" <<END
+ClusterName=halyard
+SlurmctldHost=node(127.0.0.1)
+AuthInfo=socket=$home/munge.socket
+StateSaveLocation=$home
+SlurmdSpoolDir=$home
+SlurmctldPidFile=$home/slurmctld.pid
+SlurmdPidFile=$home/slurmd.pid
+SlurmctldLogFile=$home/slurmctld.log
+SlurmdLogFile=$home/slurmd.log
+SlurmdParameters=config_overrides
+MessageTimeout=60
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+MailProg=/bin/true
+NodeName=node NodeAddr=127.0.0.1 CPUs=8
+PartitionName=all Nodes=node Default=yes
+END
+echo CgroupPlugin=cgroup/v1 >"$home/cgroup.conf"
+
+mungekey --create --keyfile "$home/munge.key"
+munged --force --key-file "$home/munge.key" --socket "$home/munge.socket" \
+    --pid-file "$home/munge.pid" --log-file "$home/munge.log" --seed-file "$home/munge.seed"
+slurmctld
+slurmd
+until [[ $(sinfo --noheader --format=%t 2>/dev/null) == idle ]]; do
+    sleep 0.1
+done
+srun "$@"

@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Slurm's daemons and srun, from which a test makes a cluster of its own. That test needs root.
+. "$(dirname "$0")/common.sh"
+((EUID == 0)) || exit 0
+need_apt slurmctld slurmd slurm-client munge iproute2 hostname
