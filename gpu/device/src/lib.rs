@@ -1,0 +1,6 @@
+//! Communication from inside CUDA kernels.
+
+mod layout;
+pub mod route;
+
+pub use layout::{Handle, Team, Window};
