@@ -6,28 +6,17 @@ mod operations;
 mod processes;
 mod refusals;
 
-use std::sync::mpsc;
 use std::time::Duration;
-use std::{panic, ptr, thread};
+use std::{ptr, thread};
 
 use halyard_config::Settings;
 use halyard_hal::{Card, Error, ErrorKind, Peer, Result, Span, cpu};
+use halyard_tests::{DEADLINE, in_time};
 
 use super::segment::{Pages, READ_WRITE};
 use super::wire::CHUNK;
 use super::*;
 use crate::service::{Offering, Service};
-
-const PATIENCE: Duration = Duration::from_secs(180);
-
-/// Runs `test` on a thread of the same name, and fails if it hangs.
-fn in_time(test: impl FnOnce() + Send + 'static) {
-    let (running, ended) = mpsc::channel::<()>();
-    let builder = thread::Builder::new().name(thread::current().name().unwrap().into());
-    let test = builder.spawn(move || (test(), drop(running)).0).unwrap();
-    assert_ne!(ended.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Timeout), "it hung");
-    test.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
-}
 
 /// A way to reach a region, by the settings and the memory that lead to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

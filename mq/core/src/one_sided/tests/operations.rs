@@ -97,7 +97,7 @@ fn nonblocking_operations_complete_once_by_word_and_counter() {
             unsafe { context.start_get(names.at(8 + 8 * index), Span::of_mut(into), silent) }
                 .unwrap();
         }
-        context.wait_until(None, PATIENCE, || counter.done() == 3 * COUNT as u64).unwrap();
+        context.wait_until(None, DEADLINE, || counter.done() == 3 * COUNT as u64).unwrap();
         assert!(context.is_idle() && counter.failed() == 0);
         assert!(tickets.into_iter().eq(0..COUNT as u64));
         assert!(fetched.into_iter().map(u64::from_ne_bytes).eq(0..COUNT as u64));
@@ -140,7 +140,7 @@ fn a_signal_is_never_seen_before_its_data() {
                 .put_signal(pair.names.at(0), &bytes, signal.at(0), Atomic::Add(1))
                 .unwrap();
             let raised = || flag.atomic(0, Atomic::<u64>::Load).unwrap() == round;
-            waiter.wait_until(None, PATIENCE, raised).unwrap();
+            waiter.wait_until(None, DEADLINE, raised).unwrap();
             assert!(pair.window.contents() == bytes);
         }
     });
@@ -165,7 +165,7 @@ fn operations_land_though_their_origin_makes_no_further_call() {
         const COUNT: u64 = 5000;
         (0..COUNT).for_each(|_| pair.context.atomic(pair.names.at(0), Atomic::Add(1u64)).unwrap());
         let landed = || pair.window.contents() == COUNT.to_ne_bytes();
-        pair.target.domain.context().wait_until(None, PATIENCE, landed).unwrap();
+        pair.target.domain.context().wait_until(None, DEADLINE, landed).unwrap();
     });
 }
 

@@ -1,20 +1,16 @@
 //! What takes several processes: contention, a target that sleeps or dies, refusals and forks.
 //!
-//! A child is this program running the same test again, with its orders in the environment.
+//! A child is this program running the same test again, with its orders as its role.
 
 use std::cell::UnsafeCell;
-use std::env;
-use std::process::Command;
 
-use halyard_tests::{Run, Running};
+use halyard_tests::{Run, Running, again, refuse, role};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
 use super::*;
 use crate::Address;
-
-const ORDERS: &str = "ONE_SIDED_TEST_ORDERS";
 
 /// Where a region is, as text.
 fn card(node: &Node, key: Key) -> String {
@@ -30,14 +26,12 @@ fn attach(node: &Node, context: &mut Context, card: &str) -> Remote {
 }
 
 fn spawn(way: Way, card: &str) -> Running {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
-    command.env(ORDERS, format!("{}:{card}", way as usize)).start()
+    again(format!("{}:{card}", way as usize)).start()
 }
 
 /// Runs `parent`, or `child` in a process that it spawned.
 fn roles(parent: impl FnOnce() + Send + 'static, child: fn(&Node, &str)) {
-    let Ok(orders) = env::var(ORDERS) else { return in_time(parent) };
+    let Some(orders) = role() else { return in_time(parent) };
     in_time(move || {
         let (way, card) = orders.split_once(':').unwrap();
         child(&Node::new(Way::ALL[way.parse::<usize>().unwrap()]), card);
@@ -48,7 +42,7 @@ fn roles(parent: impl FnOnce() + Send + 'static, child: fn(&Node, &str)) {
 fn sleeping_target(node: &Node, _: &str) {
     let window = node.open(1 << 20, Options::default());
     println!("card:{}", card(node, window.region.key()));
-    thread::sleep(PATIENCE);
+    thread::sleep(DEADLINE);
 }
 
 fn reach_target(node: &Node, context: &mut Context) -> (Running, Remote) {
@@ -110,7 +104,7 @@ fn a_killed_peer_fails_what_is_pending_and_others_carry_on() {
             let failures = std::iter::from_fn(|| context.next_completion());
             let failures = failures.map(|completion| lost(completion.result.unwrap_err())).count();
             assert_eq!(failures, if way.of_copies() == Path::Served { 2 } else { 0 });
-            lost(context.wait_until(Some(doomed.peer()), PATIENCE, || false).unwrap_err());
+            lost(context.wait_until(Some(doomed.peer()), DEADLINE, || false).unwrap_err());
             if way != Way::Mapped {
                 lost(context.get(at, &mut [0]).unwrap_err());
             }
@@ -128,7 +122,7 @@ fn an_origin_killed_in_the_middle_of_a_copy_does_not_block_deregistration() {
         let window = node.open(LENGTH, Options::default());
         let child = spawn(Way::Lent, &card(&node, window.region.key()));
         let begun = || contents(window.region.span().part(0, 1)) == [1];
-        node.domain.context().wait_until(None, PATIENCE, begun).unwrap();
+        node.domain.context().wait_until(None, DEADLINE, begun).unwrap();
         kill(child.pid(), Signal::SIGKILL).unwrap();
         let id = window.region.key().id();
         drop(window);
@@ -156,8 +150,8 @@ fn contended_atomics_add_up_across_paths_and_processes() {
             own += 1;
             load(8) == total
         };
-        node.domain.context().wait_until(None, PATIENCE, contend).unwrap();
-        children.into_iter().for_each(|child| _ = child.finish_within(PATIENCE).succeeded());
+        node.domain.context().wait_until(None, DEADLINE, contend).unwrap();
+        children.into_iter().for_each(|child| _ = child.finish_within(DEADLINE).succeeded());
         assert_eq!((load(0), load(8)), (total + own, total));
         assert_eq!(region.atomic(16, Atomic::<u32>::Load).unwrap(), 3 * total as u32);
     };
@@ -180,29 +174,11 @@ fn contended_atomics_add_up_across_paths_and_processes() {
     });
 }
 
-/// Makes cross-memory attach fail on this thread, as a container's filter does.
-fn forbid_cross_memory_attach() {
-    let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let is = |call, skip| step(libc::BPF_JMP | libc::BPF_JEQ, skip, call as u32);
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        is(libc::SYS_process_vm_readv, 2),
-        is(libc::SYS_process_vm_writev, 1),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    nix::sys::prctl::set_no_new_privs().unwrap();
-    // SAFETY: the program outlives the call.
-    let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
-    assert_eq!(result, 0);
-}
-
 #[test]
 fn refused_cross_memory_attach_falls_back_with_one_notice() {
     const LENGTH: usize = 4 << 20;
     let parent = || {
-        let output = spawn(Way::Lent, "").finish_within(PATIENCE).succeeded();
+        let output = spawn(Way::Lent, "").finish_within(DEADLINE).succeeded();
         assert_eq!(output.stderr.matches("cross-memory attach was refused").count(), 1);
     };
     roles(parent, |_, _| {
@@ -215,7 +191,7 @@ fn refused_cross_memory_attach_falls_back_with_one_notice() {
         };
         let mut early = Pair::new(Way::Lent, false, LENGTH, Options::default());
         exchange(&mut early, 1);
-        forbid_cross_memory_attach();
+        refuse(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
         exchange(&mut early, 2);
         early.origin.assert_took(&[Path::CrossMemory, Path::Served]);
         let mut late = Pair::new(Way::Lent, false, LENGTH, Options::default());
@@ -234,7 +210,7 @@ unsafe impl Sync for Statics {}
 #[test]
 fn shared_static_data_is_mapped_and_a_forked_child_has_its_own() {
     static STATICS: Statics = Statics(UnsafeCell::new([7; 1 << 17]));
-    let parent = || _ = spawn(Way::Mapped, "").finish_within(PATIENCE).succeeded();
+    let parent = || _ = spawn(Way::Mapped, "").finish_within(DEADLINE).succeeded();
     roles(parent, |owner, _| {
         let whole = Span::new(STATICS.0.get().cast(), 1 << 17);
         let span = whole.part(24, 70_000);
