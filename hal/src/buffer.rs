@@ -6,8 +6,9 @@ use std::mem::MaybeUninit;
 use crate::Payload;
 
 /// Where a span's bytes live.
+// A whole word: a span is copied by words, and a load wider than the store before it stalls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
+#[repr(usize)]
 #[non_exhaustive]
 pub enum MemoryKind {
     /// The caller does not know.

@@ -17,6 +17,7 @@
 mod address;
 mod endpoint;
 mod engine;
+mod growth;
 mod list;
 mod matcher;
 pub mod one_sided;

@@ -58,6 +58,7 @@ impl<T: Copy + Default> Nodes<T> {
 
     #[cold]
     fn grow(&mut self, index: u32) {
+        crate::growth::make_room(&mut self.0, index as usize + 1);
         self.0.resize(index as usize + 1, Node::default());
     }
 

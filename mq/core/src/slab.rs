@@ -81,6 +81,7 @@ impl<T> Slab<T> {
     #[cold]
     fn grow(&mut self) {
         self.free = u32::try_from(self.entries.len()).expect("memory runs out first");
+        crate::growth::make_room(&mut self.entries, self.free as usize + 1);
         self.entries.push(Entry { generation: 0, next_free: NONE, value: None });
     }
 
