@@ -17,21 +17,14 @@ impl<L: RawMutex> Endpoint<L> {
     /// peer has received it; use [`Endpoint::start_send`] to put a deadline on that.
     #[inline]
     pub fn send(&self, peer: Peer, tag: impl Into<Tag>, bytes: &[u8]) -> Result<()> {
-        let tag = tag.into();
         // SAFETY: the bytes are borrowed for the whole call.
-        if unsafe { self.shared.lock().engine.send_at_once(peer, tag, Span::of(bytes)) } {
-            return Ok(());
-        }
-        // SAFETY: as above.
-        unsafe { self.send_borrowed(peer, tag, Span::of(bytes).into(), SendMode::Standard) }
+        unsafe { self.send_raw(peer, tag.into(), Span::of(bytes).into(), SendMode::Standard) }
     }
 
     /// Sends `bytes`, and returns when a receive has matched them.
     pub fn send_synchronous(&self, peer: Peer, tag: impl Into<Tag>, bytes: &[u8]) -> Result<()> {
         // SAFETY: the bytes are borrowed for the whole call.
-        unsafe {
-            self.send_borrowed(peer, tag.into(), Span::of(bytes).into(), SendMode::Synchronous)
-        }
+        unsafe { self.send_raw(peer, tag.into(), Span::of(bytes).into(), SendMode::Synchronous) }
     }
 
     /// Sends the parts as one message.
@@ -43,7 +36,7 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<()> {
         let spans: Vec<_> = parts.iter().map(|part| Span::of(part)).collect();
         // SAFETY: the parts are borrowed for the whole call.
-        unsafe { self.send_borrowed(peer, tag.into(), Buffer::vector(&spans), SendMode::Standard) }
+        unsafe { self.send_raw(peer, tag.into(), Buffer::vector(&spans), SendMode::Standard) }
     }
 
     /// Sends up to 4 KiB without waiting, or returns `false` if the way is full or not yet
@@ -65,7 +58,7 @@ impl<L: RawMutex> Endpoint<L> {
         deadline: impl Into<Deadline>,
     ) -> Result<Envelope> {
         // SAFETY: the bytes are borrowed for the whole call.
-        unsafe { self.receive_borrowed(selector, Span::of_mut(bytes).into(), deadline.into()) }
+        unsafe { self.receive_raw(selector, Span::of_mut(bytes).into(), deadline.into()) }
     }
 
     /// Like [`Endpoint::receive`], filling the parts in turn.
@@ -77,12 +70,36 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<Envelope> {
         let spans: Vec<_> = parts.iter_mut().map(|part| Span::of_mut(part)).collect();
         // SAFETY: the parts are borrowed for the whole call.
-        unsafe { self.receive_borrowed(selector, Buffer::vector(&spans), deadline.into()) }
+        unsafe { self.receive_raw(selector, Buffer::vector(&spans), deadline.into()) }
+    }
+
+    /// Sends any buffer in any mode, and returns when the send is complete.
+    ///
+    /// # Safety
+    /// The buffer is readable until this returns or unwinds.
+    #[inline(always)]
+    pub unsafe fn send_raw(
+        &self,
+        peer: Peer,
+        tag: Tag,
+        buffer: Buffer,
+        mode: SendMode,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (&Buffer::Span(span), SendMode::Standard) = (&buffer, mode) else {
+                return self.send_in_turn(peer, tag, buffer, mode);
+            };
+            if self.shared.lock().engine.send_at_once(peer, tag, span) {
+                return Ok(());
+            }
+            self.send_in_turn(peer, tag, span.into(), mode)
+        }
     }
 
     /// # Safety
-    /// The buffer is readable until this returns or unwinds.
-    unsafe fn send_borrowed(
+    /// As for [`Endpoint::send_raw`].
+    unsafe fn send_in_turn(
         &self,
         peer: Peer,
         tag: Tag,
@@ -94,15 +111,17 @@ impl<L: RawMutex> Endpoint<L> {
             let Inner { engine, operations, .. } = &mut *self.shared.lock();
             // SAFETY: the caller's promise, and the loan below lasts until completion.
             let post = |context| unsafe { engine.send(peer, tag, buffer, mode, context) };
-            operations.start(None, Some(envelope), post)?
+            operations.start(None, Some(envelope), 0, post)?
         };
         Loan { endpoint: self, handle }.settle(Deadline::NEVER).map(drop)
     }
 
+    /// [`Endpoint::receive`] into any buffer.
+    ///
     /// # Safety
     /// The buffer is writable until this returns or unwinds.
     #[inline(always)]
-    unsafe fn receive_borrowed(
+    pub unsafe fn receive_raw(
         &self,
         selector: Selector,
         buffer: Buffer,
@@ -110,7 +129,7 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<Envelope> {
         let handle = {
             let Inner { engine, operations, .. } = &mut *self.shared.lock();
-            operations.start(None, None, |context| {
+            operations.start(None, None, 0, |context| {
                 // SAFETY: the caller's promise, and the loan below lasts until completion.
                 unsafe { engine.receive(selector, buffer, context) }.map(Some)
             })?

@@ -33,6 +33,16 @@ impl Builder {
         Ok(Endpoint { shared: Shared::concurrent(Inner::new(self.open_engine()?)) })
     }
 
+    /// Opens a [`SharedEndpoint`] that takes no lock, unless `HALYARD_LOCK` names one.
+    ///
+    /// # Safety
+    /// Threads use it one at a time, and synchronise with each other between uses.
+    pub unsafe fn open_serialized(&self) -> Result<SharedEndpoint> {
+        let inner = Inner::new(self.open_engine()?);
+        // SAFETY: the caller's promise.
+        Ok(Endpoint { shared: unsafe { Shared::serialized(inner) } })
+    }
+
     /// Opens a bare engine.
     pub fn open_engine(&self) -> Result<Engine> {
         let bad = |error| Error::new(ErrorKind::Setting, error);

@@ -4,6 +4,7 @@ mod active;
 mod blocking;
 mod builder;
 mod operations;
+mod raw;
 mod requests;
 
 use std::fmt;

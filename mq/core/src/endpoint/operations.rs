@@ -22,19 +22,22 @@ pub struct Record {
     /// `None` for a blocking call, which borrows its buffer and takes its own result.
     pub buffer: Option<Vec<u8>>,
     pub envelope: Envelope,
+    /// The caller's word.
+    pub context: u64,
     /// `None` while it is pending.
     pub outcome: Option<Outcome>,
     id: RequestId,
 }
 
 impl Operations {
-    /// Records an operation that `post` starts with the context it is given, or completes at once.
+    /// Records an operation that `post` starts with the word it is given, or completes at once.
     /// `envelope` is what a send will report.
     #[inline(always)]
     pub fn start(
         &mut self,
         buffer: Option<Vec<u8>>,
         envelope: Option<Envelope>,
+        context: u64,
         post: impl FnOnce(u64) -> Result<Option<RequestId>>,
     ) -> Result<Handle> {
         // The caller's buffer must outlive the post, even if that unwinds.
@@ -49,6 +52,7 @@ impl Operations {
         let handle = self.records.insert_with(|| Record {
             buffer: ManuallyDrop::into_inner(buffer),
             envelope: envelope.unwrap_or(Envelope::new(Peer::from_number(0), Tag::new(0), 0)),
+            context,
             outcome: pending.is_none().then_some(Outcome::Done),
             id: pending.unwrap_or(RequestId(Handle::STALE.0)),
         });

@@ -15,7 +15,21 @@ use crate::wait::Deadline;
 /// Names a nonblocking operation until its result is taken. Dropping it changes nothing: the
 /// operation goes on, and [`Endpoint::wait_any`] still reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Request(u64);
+pub struct Request(pub(super) u64);
+
+impl Request {
+    /// The request as a number, which is never `u64::MAX`.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The inverse of [`Request::to_bits`]. Calls refuse a number that names no request.
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+}
 
 /// The result of a nonblocking operation.
 #[derive(Debug)]
@@ -27,19 +41,22 @@ pub struct Completed {
     pub envelope: Envelope,
     /// How it ended.
     pub outcome: Outcome,
-    /// The buffer that it was given, at the same length.
+    /// The buffer that it was given, at the same length. After a raw call it is empty.
     pub buffer: Vec<u8>,
+    /// The word given to a raw call, or 0.
+    pub context: u64,
 }
 
 impl Completed {
-    /// The bytes that were sent or received: none, if it failed or was cancelled.
+    /// The bytes that were sent or received: none, if it failed, was cancelled or was raw.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        match self.outcome {
-            Outcome::Done => &self.buffer[..self.envelope.length],
-            Outcome::Truncated { received } => &self.buffer[..received],
-            _ => &[],
-        }
+        let length = match self.outcome {
+            Outcome::Done => self.envelope.length,
+            Outcome::Truncated { received } => received,
+            _ => 0,
+        };
+        self.buffer.get(..length).unwrap_or_default()
     }
 }
 
@@ -73,7 +90,7 @@ impl<L: RawMutex> Endpoint<L> {
         let envelope = Envelope::new(peer, tag, span.len());
         // SAFETY: the record keeps the vector untouched until the send completes.
         let post = |context| unsafe { engine.send(peer, tag, span.into(), mode, context) };
-        let handle = operations.start(Some(buffer), Some(envelope), post);
+        let handle = operations.start(Some(buffer), Some(envelope), 0, post);
         handle.map(|handle| Request(handle.0))
     }
 
@@ -102,18 +119,22 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<Request> {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
         let span = Span::of_mut(&mut buffer);
-        let handle =
-            operations.start(Some(buffer), None, |context| post(engine, span, context).map(Some));
+        let handle = operations
+            .start(Some(buffer), None, 0, |context| post(engine, span, context).map(Some));
         handle.map(|handle| Request(handle.0))
     }
 
     /// Asks to cancel `request`. Its outcome says whether that came in time. A send that is already
     /// offered is cancelled by its receiver, so that needs the receiver to make progress.
-    pub fn cancel(&self, request: Request) {
+    ///
+    /// `false` means that the request's result has been taken already.
+    pub fn cancel(&self, request: Request) -> bool {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
-        if operations.request_is_finished(Handle(request.0)) == Some(false) {
+        let finished = operations.request_is_finished(Handle(request.0));
+        if finished == Some(false) {
             operations.cancel(engine, Handle(request.0).index());
         }
+        finished.is_some()
     }
 
     /// Makes progress once, and takes the result of `request` if it has one.
@@ -150,6 +171,18 @@ impl<L: RawMutex> Endpoint<L> {
         });
         batch.len() - before
     }
+
+    /// Waits for any request, and takes the oldest result. `None` means that the deadline passed.
+    #[inline]
+    pub fn wait_next(&self, deadline: impl Into<Deadline>) -> Option<Completed> {
+        self.take_next().or_else(|| self.block(deadline.into(), Inner::take_oldest))
+    }
+
+    /// Takes the oldest result that is ready, and makes no progress.
+    #[inline]
+    pub fn take_next(&self) -> Option<Completed> {
+        self.shared.lock().take_oldest()
+    }
 }
 
 impl<L: RawMutex> Inner<L> {
@@ -160,19 +193,27 @@ impl<L: RawMutex> Inner<L> {
         self.operations.request_is_finished(Handle(request.0)).unwrap_or(true).then_some(())
     }
 
+    #[inline(always)]
+    fn take_oldest(&mut self) -> Option<Completed> {
+        self.operations.collect(&mut self.engine);
+        self.take(Request(self.operations.oldest_finished()?.0)).ok()
+    }
+
     /// The result of a request that is not pending.
     #[inline(always)]
     fn take(&mut self, request: Request) -> Result<Completed> {
         let handle = Handle(request.0);
         if self.operations.request_is_finished(handle) != Some(true) {
-            return Err(invalid("the result of this request has been taken already"));
+            return Err(invalid("there is no such request, or its result has been taken already"));
         }
-        let Record { buffer, envelope, outcome, .. } = self.operations.take(handle.index());
+        let Record { buffer, envelope, outcome, context, .. } =
+            self.operations.take(handle.index());
         Ok(Completed {
             request,
             envelope,
             outcome: outcome.unwrap_or(Outcome::Done),
             buffer: buffer.unwrap_or_default(),
+            context,
         })
     }
 }

@@ -26,7 +26,8 @@ impl Deadline {
     /// Wait for as long as it takes. The death of a peer still ends a wait that needs it.
     pub const NEVER: Self = Self(Limit::Never);
 
-    pub(crate) fn has_passed(&mut self) -> bool {
+    /// Reads the clock, for a loop of the caller's own. A duration counts from the first call.
+    pub fn has_passed(&mut self) -> bool {
         self.fix().is_some_and(|until| Instant::now() >= until)
     }
 
