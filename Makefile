@@ -28,6 +28,14 @@ PARTS += cli
 install-cli:
 	$(call program,$(BUILT)/halyard,bin/halyard)
 
+PARTS += capi
+install-capi:
+	$(call program,$(BUILT)/libhalyard_capi.so,lib/libhalyard.so.0)
+	ln -sf libhalyard.so.0 "$(ROOT)/lib/libhalyard.so"
+	$(call data,$(BUILT)/libhalyard_capi.a,lib/libhalyard.a)
+	$(call data,mq/capi/include/halyard.h,include/halyard.h)
+	$(call data,mq/capi/halyard.pc,lib/pkgconfig/halyard.pc)
+
 # The pml component is built once for each prefix in OPEN_MPI. Those of earlier installs stay.
 OPEN_MPI ?= /usr
 PARTS += ompi
@@ -80,6 +88,7 @@ suite-lint: setup-toolchain setup-lint $(addprefix needs-,$(PARTS))
 	$(call clients,lint)
 
 SUITES += mpi
+suite-mpi: setup-languages setup-pkg-config
 suite-mpi: setup-libfabric setup-openmpi setup-ompi5 setup-mpich setup-impi setup-mpi4py setup-hpcc stage
 	$(call clients,mpi)
 

@@ -1,3 +1,16 @@
-//! The `mpi` suite: unmodified MPIs over the installed tree.
+//! The `mpi` suite: unmodified MPIs, and C programs, over the installed tree.
 
+mod capi;
 mod exec;
+
+use std::path::Path;
+use std::process::Command;
+
+use halyard_tests::Run;
+
+/// What a shared library exports, one name to a line.
+fn exported_symbols(library: &Path) -> String {
+    let mut list = Command::new("nm");
+    list.args(["--dynamic", "--defined-only", "--format=just-symbols"]).arg(library);
+    list.run().succeeded().stdout
+}
