@@ -15,6 +15,8 @@ pub enum MemoryKind {
     Unstated,
     /// Memory that the CPU can load and store.
     Host,
+    /// Memory on a GPU, which only CUDA or a NIC can copy.
+    Cuda,
 }
 
 /// A run of contiguous bytes.

@@ -10,6 +10,7 @@ mod endpoint;
 mod error;
 mod exchange;
 mod frame;
+pub mod gpu;
 pub mod lock;
 mod matched;
 mod peer;

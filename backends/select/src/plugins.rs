@@ -52,6 +52,7 @@ fn install_prefix() -> Option<PathBuf> {
 pub fn load(file: &Path, settings: &Settings) -> Result<Plugin> {
     let broken = |cause| Error::new(ErrorKind::Invalid, cause);
     check_whole(file)?;
+    halyard_cuda::plugin::serve();
     // SAFETY: a file in a plugin directory is trusted as the program is, and the library is leaked.
     unsafe {
         let library = Library::open(Some(file), RTLD_NOW | RTLD_LOCAL).map_err(broken)?;

@@ -90,6 +90,7 @@ unsafe extern "C" fn open<B: Backend>(host: &Host<'_>, fault: &mut Fault) -> Ins
     let make = || {
         let write = host.log;
         log::redirect(move |level, message| write(level as u8, message.as_bytes().into()));
+        host.gpu.into_iter().for_each(crate::gpu::install);
         let mut settings = Settings::default();
         // SAFETY: the module's rule.
         for setting in unsafe { std::slice::from_raw_parts(host.settings, host.setting_count) } {

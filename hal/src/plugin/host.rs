@@ -53,7 +53,8 @@ impl Plugin {
             value: entry.value.as_bytes().into(),
         });
         let rows: Vec<_> = rows.collect();
-        let host = Host { settings: rows.as_ptr(), setting_count: rows.len(), log: write_log };
+        let (settings, gpu) = (rows.as_ptr(), crate::gpu::services());
+        let host = Host { settings, setting_count: rows.len(), log: write_log, gpu };
         let mut instance = std::ptr::null_mut();
         fallible(|fault| {
             // SAFETY: the rows outlive the call.

@@ -65,6 +65,8 @@ pub struct Host<'a> {
     pub setting_count: usize,
     /// Prints a message. Levels run from 0, an error, to 4, a trace. It may be kept for ever.
     pub log: extern "C" fn(u8, Payload<'_>),
+    /// Answers questions about GPU memory. It may be kept for ever.
+    pub gpu: Option<&'static crate::gpu::Services>,
 }
 
 /// One row of `halyard config`.
@@ -171,7 +173,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub(super) const BLANK: Self = Self { kind: 0, message: [0; _] };
+    pub(crate) const BLANK: Self = Self { kind: 0, message: [0; _] };
 }
 
 impl From<Error> for Fault {
