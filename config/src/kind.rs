@@ -120,6 +120,25 @@ impl<Number: Kind<Value = usize>> Kind for PowerOfTwo<Number> {
     }
 }
 
+/// A value of another kind, or none.
+pub(crate) struct Optional<Inner>(pub Inner);
+
+impl<Inner: Kind> Kind for Optional<Inner> {
+    type Value = Option<Inner::Value>;
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        if text.is_empty() { Some(None) } else { self.0.parse(text).map(Some) }
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.as_ref().map(|value| self.0.show(value)).unwrap_or_default()
+    }
+
+    fn accepts(&self) -> String {
+        self.0.accepts()
+    }
+}
+
 /// A span of time. A bare number is seconds.
 pub(crate) struct Time;
 

@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::backends::{BackendList, Backends};
-use crate::kind::{Choice, Count, Flag, K, M, Path, Ports, PowerOfTwo, Size, Time, Words};
+use crate::kind::{
+    Choice, Count, Flag, K, M, Optional, Path, Ports, PowerOfTwo, Size, Time, Words,
+};
 use crate::log::Level;
 use crate::row::settings;
 
@@ -69,6 +71,30 @@ settings! {
     tcp_eager_limit: usize = "64K", Size(0..=8 * M);
     /// What happens when a peer is reached by `tcp` in place of RDMA.
     tcp_fallback: Fallback = "warn", Choice(Fallback::NAMES);
+
+    /// The RDMA ports to use: `mlx5_0`, `mlx5_0:1` or `mlx5_*`. A leading `^` excludes them instead.
+    /// Unset, all are used, the fastest and nearest first.
+    rdma_devices: Vec<String> = "", Words;
+    /// The first port of each rank on a machine, in order of rank, and repeated if there are more
+    /// ranks. Unset, ranks take turns among their nearest ports.
+    rdma_rank_map: Vec<String> = "", Words;
+    /// The most RDMA ports over which a large message is striped.
+    rdma_rails: usize = "2", Count(1..=2);
+    /// The entry of a port's GID table to use. Unset, a routable RoCE v2 entry is preferred.
+    rdma_gid_index: Option<usize> = "", Optional(Count(0..=255));
+    /// The InfiniBand partition key, such as `0x8001`. Unset, the port's first is used.
+    rdma_partition_key: Option<usize> = "", Optional(Count(1..=0xffff));
+    /// The InfiniBand service level, or on Ethernet the priority.
+    rdma_service_level: usize = "0", Count(0..=15);
+    /// The traffic class of routed packets. On RoCE v2 it is four times the DSCP, plus the ECN bits.
+    rdma_traffic_class: usize = "0", Count(0..=255);
+    /// How long a NIC waits for an acknowledgement before it sends a packet again. It is rounded up
+    /// to 4.096 us times a power of two.
+    rdma_retry_timeout: Duration = "1s", Time;
+    /// How often a NIC sends a packet again before the peer counts as lost.
+    rdma_retries: usize = "7", Count(0..=7);
+    /// The most memory that stays registered between transfers. 0 turns the cache off.
+    rdma_cache_bytes: usize = "4G", Size(0..=usize::MAX);
 }
 
 /// The lock around an endpoint that threads may share.

@@ -12,6 +12,14 @@ pub fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// The NUMA node that this thread runs on.
+pub fn numa_node() -> u32 {
+    let (mut node, unwanted) = (0u32, std::ptr::null_mut::<u32>());
+    // SAFETY: the kernel writes one word, and accepts null for the rest.
+    unsafe { libc::syscall(libc::SYS_getcpu, unwanted, &raw mut node, unwanted) };
+    node
+}
+
 /// Copies `length` bytes, with no call for the few that fit in a cache line.
 ///
 /// # Safety

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use halyard_config::{Settings, debug, info};
-use halyard_hal::{Error, ErrorKind, Result};
+use halyard_hal::{Error, ErrorKind, Result, cpu};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
@@ -75,7 +75,7 @@ impl Interface {
                 subnet,
                 bridge: folder.join("bridge").exists() || folder.join("tun_flags").exists(),
                 speed: number("speed").unwrap_or(0),
-                far: number("device/numa_node").is_some_and(|node| node != current_numa_node()),
+                far: number("device/numa_node").is_some_and(|node| node != cpu::numa_node()),
                 name: found.interface_name,
             })
         };
@@ -94,13 +94,6 @@ impl Interface {
             (None, None) => self.name == word,
         }
     }
-}
-
-fn current_numa_node() -> u32 {
-    let (mut node, unwanted) = (0u32, std::ptr::null_mut::<u32>());
-    // SAFETY: the kernel writes one word, and accepts null for the rest.
-    unsafe { libc::syscall(libc::SYS_getcpu, unwanted, &raw mut node, unwanted) };
-    node
 }
 
 /// The interfaces that an endpoint uses. The default has none.
