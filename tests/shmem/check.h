@@ -1,8 +1,10 @@
 /* What the OpenSHMEM test programs share: a check that ends the job, and a choice of cases. */
+#include <pthread.h>
 #include <shmem.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define CHECK(condition)                                                                  \
     do {                                                                                  \
@@ -23,9 +25,17 @@ struct test_case {
 /* This PE, how many there are, and its neighbours in the ring. */
 static int me, pes, next, previous;
 
+static void *stand_by(void *unused) {
+    pause();
+    return unused;
+}
+
 /* Runs the case that the first argument names, or all of them. */
 static int run_cases(const struct test_case *cases, size_t count, int argc, char **argv) {
     int provided, ran = 0;
+    pthread_t bystander;
+    if (getenv("THREAD_BEFORE_INIT"))
+        CHECK(pthread_create(&bystander, NULL, stand_by, NULL) == 0);
     CHECK(shmem_init_thread(SHMEM_THREAD_MULTIPLE, &provided) == 0);
     CHECK(provided == SHMEM_THREAD_MULTIPLE);
     me = shmem_my_pe();

@@ -1,6 +1,4 @@
 /* Threads of every PE fight over the same words and locks, and the totals must be exact. */
-#include <pthread.h>
-
 #include "check.h"
 
 enum { THREADS = 2, ADDS = 2000, TURNS = 100 };

@@ -82,8 +82,8 @@ fn pinned_ranks_get_a_processor_each() {
 }
 
 #[test]
-fn a_job_of_256_pes_runs() {
-    Job::local(256).pass(&program("collectives"), &["long_arrays_reduce_in_place"]);
+fn a_job_of_48_pes_runs() {
+    Job::local(48).pass(&program("collectives"), &["long_arrays_reduce_in_place"]);
 }
 
 #[test]

@@ -1,7 +1,6 @@
 /* How PEs wait, and how jobs end. Each case is run by itself. */
 #include <signal.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "check.h"
 

@@ -1,5 +1,6 @@
 //! Correct programs get correct results, whichever way their PEs reach each other.
 
+use std::fs;
 use std::process::Command;
 
 use halyard_tests::{Run, Scratch, repository, staged};
@@ -71,6 +72,15 @@ fn a_program_with_no_launcher_is_one_pe() {
 }
 
 #[test]
+fn static_data_is_symmetric_when_threads_started_before_init() {
+    for attach in ["yes", "no"] {
+        let job = Job::local(3).env("THREAD_BEFORE_INIT", "1").env("HALYARD_SHM_CMA", attach);
+        let stats = job.pass(&program("transfers"), &[]).stats;
+        assert!(operations(&stats, "served") >= 3 * 200, "{stats:?}");
+    }
+}
+
+#[test]
 fn a_long_wait_sleeps() {
     Job::local(2).pass(&program("life"), &["long_wait"]);
 }
@@ -83,22 +93,37 @@ fn pes_that_share_a_core_give_way_to_each_other() {
 }
 
 /// Builds `source` with the compiler wrapper `wrapper`, and runs it on three PEs.
-fn passes_when_built_with(wrapper: &str, source: &str) {
+fn passes_when_built_with(wrapper: &str, source: &str, flags: &[&str]) {
     let scratch = Scratch::new();
     let mut compiler = Command::new(staged(wrapper));
     compiler.args(["-Wall", "-Wextra", "-Werror", "-o"]).arg(scratch.join("program"));
-    compiler.arg(repository(source)).run().succeeded();
+    compiler.args(flags).arg(repository(source)).run().succeeded();
     Job::local(3).pass(&scratch.join("program"), &[]);
 }
 
 #[test]
 fn fortran_puts_gets_and_waits() {
-    passes_when_built_with("bin/halyard-oshfort", "tests/shmem/ring.f90");
+    // gfortran warns of each constant in an included file that the program does not use.
+    let flags = ["-Wno-unused-parameter"];
+    passes_when_built_with("bin/halyard-oshfort", "tests/shmem/ring.f90", &flags);
 }
 
 #[test]
 fn cpp_has_overloads_and_a_profiler_can_replace_a_function() {
-    passes_when_built_with("bin/halyard-oshc++", "tests/shmem/profiled.cpp");
+    passes_when_built_with("bin/halyard-oshc++", "tests/shmem/profiled.cpp", &[]);
+}
+
+#[test]
+fn the_manuals_example_builds_through_pkg_config_and_counts_its_pes() {
+    let page = fs::read_to_string(repository("docs/openshmem.md")).unwrap();
+    let example = page.split("```").find_map(|block| block.strip_prefix("c\n")).unwrap();
+    let scratch = Scratch::new();
+    fs::write(scratch.join("count.c"), example).unwrap();
+    let mut build = Command::new("sh");
+    build.args(["-c", "cc count.c -o count $(pkg-config --cflags --libs halyard-shmem)"]);
+    build.env("PKG_CONFIG_PATH", staged("lib/pkgconfig")).current_dir(&*scratch).run().succeeded();
+    let job = Job::local(4).env("LD_LIBRARY_PATH", staged("lib"));
+    assert_eq!(job.succeed(&scratch.join("count"), &[]).output.stdout, "4 PEs\n");
 }
 
 #[test]

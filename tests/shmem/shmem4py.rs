@@ -10,7 +10,7 @@ use halyard_tests::{Mpi, Run, cached, require, skip, staged};
 
 use crate::job::{Job, Launcher, Reach, operations, slurm_obstacle};
 
-const TESTS: usize = 104;
+const TESTS: usize = 110;
 
 fn python() -> PathBuf {
     cached("shmem4py/bin/python")
@@ -94,5 +94,7 @@ fn passes_under_slurm() {
     if let Some(obstacle) = slurm_obstacle() {
         skip!("{obstacle}");
     }
-    suite_passes(Launcher::Slurm("pmi2"), &[1, 2, 4], Reach::Mapped);
+    for protocol in ["pmi2", "pmix"] {
+        suite_passes(Launcher::Slurm(protocol), &[1, 2, 4], Reach::Mapped);
+    }
 }

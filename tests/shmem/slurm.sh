@@ -39,7 +39,7 @@ END
 echo CgroupPlugin=cgroup/v1 >"$home/cgroup.conf"
 
 mungekey --create --keyfile "$home/munge.key"
-munged --force --key-file "$home/munge.key" --socket "$home/munge.socket" \
+munged --force --origin 127.0.0.1 --key-file "$home/munge.key" --socket "$home/munge.socket" \
     --pid-file "$home/munge.pid" --log-file "$home/munge.log" --seed-file "$home/munge.seed"
 slurmctld
 slurmd

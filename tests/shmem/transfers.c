@@ -1,6 +1,5 @@
 /* Transfers, atomics, waits and the heap, mostly through the C11 generic names. */
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include "check.h"
 
@@ -124,6 +123,20 @@ static void a_signal_follows_its_data(void) {
     shmem_free(inbox);
 }
 
+/* The same two kinds of memory, with the slower path first. */
+static void a_fence_orders_static_data_before_the_heap(void) {
+    static long count;
+    long *lap_done = shmem_calloc(1, sizeof *lap_done);
+    for (long lap = 1; lap <= 200; lap++) {
+        shmem_atomic_inc(&count, next);
+        shmem_fence();
+        shmem_p(lap_done, lap, next);
+        shmem_wait_until(lap_done, SHMEM_CMP_GE, lap);
+        CHECK(shmem_test(&count, SHMEM_CMP_GE, lap));
+    }
+    shmem_free(lap_done);
+}
+
 static void waits_and_tests_pick_the_right_variables(void) {
     static int flags[4];
     const int skip_first[4] = {1, 0, 0, 0}, skip_all[4] = {1, 1, 1, 1};
@@ -163,7 +176,7 @@ static void pointers_exist_within_the_shared_team(void) {
     long private, *heap = shmem_calloc(1, sizeof *heap), *theirs = shmem_ptr(heap, next);
     int shares = shmem_team_translate_pe(SHMEM_TEAM_WORLD, next, SHMEM_TEAM_SHARED) >= 0;
     CHECK(shares == (theirs != NULL) && shmem_ptr(heap, me) == heap);
-    CHECK(shares == (shmem_ptr(&initialised, next) != NULL));
+    CHECK((shares && !getenv("THREAD_BEFORE_INIT")) == (shmem_ptr(&initialised, next) != NULL));
     if (theirs) {
         *theirs = 5;
         CHECK(shmem_g(heap, next) == 5);
@@ -203,6 +216,7 @@ int main(int argc, char **argv) {
         CASE(every_atomic_acts_on_its_word_alone),
         CASE(sized_transfers_count_elements),
         CASE(a_signal_follows_its_data),
+        CASE(a_fence_orders_static_data_before_the_heap),
         CASE(waits_and_tests_pick_the_right_variables),
         CASE(the_heap_stays_symmetric),
         CASE(pointers_exist_within_the_shared_team),

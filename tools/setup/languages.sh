@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
-# C++ and Fortran compilers, for the OpenSHMEM programs in those languages.
+# C++ and Fortran compilers and pkg-config: the other ways to build an OpenSHMEM program.
 . "$(dirname "$0")/common.sh"
-need_apt g++ gfortran
+need_apt g++ gfortran pkg-config
