@@ -1,28 +1,28 @@
-//! The address vector: a table from `fi_addr_t` to the engine's peers, whichever type is asked for.
+//! Address vectors: tables from `fi_addr_t` to names, whichever type is asked for. Each bound
+//! endpoint keeps the same table in terms of its engine's peers.
 
 use std::collections::BTreeSet;
 use std::ffi::c_int;
-use std::mem;
+use std::sync::{Arc, Mutex, Weak};
 
+use halyard::raw::Shared;
 use halyard::{Address, Peer};
 
 use crate::abi::*;
 use crate::boundary::*;
-use crate::domain::{Core, Domain};
+use crate::state::{Core, State};
 
 type Name = [u8; Address::LENGTH];
 
 #[derive(Default)]
-pub struct Addresses {
-    open: bool,
+pub struct Peers {
     /// By `fi_addr_t`.
     peers: Vec<Option<Peer>>,
-    vacant: BTreeSet<usize>,
     /// By peer: the `fi_addr_t` under which it was last inserted.
     sources: Vec<u64>,
 }
 
-impl Addresses {
+impl Peers {
     #[inline(always)]
     pub fn peer(&self, address: u64) -> Result<Peer> {
         self.peers.get(address as usize).copied().flatten().ok_or(Errno(FI_EINVAL))
@@ -32,35 +32,84 @@ impl Addresses {
     pub fn source(&self, peer: Peer) -> u64 {
         self.sources.get(peer.index()).copied().unwrap_or(FI_ADDR_NOTAVAIL)
     }
+}
 
-    fn insert(&mut self, peer: Peer) -> u64 {
-        let index = self.vacant.pop_first().unwrap_or(self.peers.len());
-        self.peers.resize(self.peers.len().max(index + 1), None);
-        self.sources.resize(self.sources.len().max(peer.index() + 1), FI_ADDR_NOTAVAIL);
-        (self.peers[index], self.sources[peer.index()]) = (Some(peer), index as u64);
-        index as u64
+impl State {
+    fn learn(&mut self, index: usize, name: &Address) -> Result {
+        let peer = self.engine.add_peer(name)?;
+        let Peers { peers, sources } = &mut self.addresses;
+        peers.resize(peers.len().max(index + 1), None);
+        sources.resize(sources.len().max(peer.index() + 1), FI_ADDR_NOTAVAIL);
+        (peers[index], sources[peer.index()]) = (Some(peer), index as u64);
+        Ok(())
     }
 
     /// The engine keeps the peer, since MPIs remove one while their last sends to it are under way.
-    fn remove(&mut self, address: u64) -> Result {
-        let peer = self.peer(address)?;
-        self.peers[address as usize] = None;
-        self.vacant.insert(address as usize);
-        if self.source(peer) == address {
-            self.sources[peer.index()] = FI_ADDR_NOTAVAIL;
+    fn forget(&mut self, index: usize) {
+        let Peers { peers, sources } = &mut self.addresses;
+        if let Some(peer) = peers.get_mut(index).and_then(Option::take)
+            && sources[peer.index()] == index as u64
+        {
+            sources[peer.index()] = FI_ADDR_NOTAVAIL;
         }
-        Ok(())
     }
 }
 
 #[repr(C)]
 pub struct AddressVector {
     head: fid_av,
-    pub core: Core,
+    table: Mutex<Names>,
+}
+
+#[derive(Default)]
+struct Names {
+    /// By `fi_addr_t`.
+    names: Vec<Option<Address>>,
+    vacant: BTreeSet<usize>,
+    endpoints: Vec<Weak<Shared<State>>>,
+}
+
+impl Names {
+    fn cores(&self) -> impl Iterator<Item = Core> {
+        self.endpoints.iter().filter_map(Weak::upgrade)
+    }
+
+    fn name(&self, address: u64) -> Result<&Address> {
+        self.names.get(address as usize).and_then(Option::as_ref).ok_or(Errno(FI_EINVAL))
+    }
+
+    fn insert(&mut self, name: &Name) -> Result<u64> {
+        let name = Address::from_bytes(name)?;
+        let index = self.vacant.pop_first().unwrap_or(self.names.len());
+        self.names.resize(self.names.len().max(index + 1), None);
+        let learnt = self.cores().try_for_each(|core| core.lock().learn(index, &name));
+        self.names[index] = Some(name);
+        learnt.map(|()| index as u64).inspect_err(|_| _ = self.remove(index as u64))
+    }
+
+    fn remove(&mut self, address: u64) -> Result {
+        self.name(address)?;
+        self.names[address as usize] = None;
+        self.vacant.insert(address as usize);
+        self.cores().for_each(|core| core.lock().forget(address as usize));
+        Ok(())
+    }
+}
+
+impl AddressVector {
+    pub fn join(&self, core: &Core) -> Result {
+        let mut table = locked(&self.table);
+        for (index, name) in table.names.iter().enumerate() {
+            name.iter().try_for_each(|name| core.lock().learn(index, name))?;
+        }
+        table.endpoints.retain(|endpoint| endpoint.strong_count() > 0);
+        table.endpoints.push(Arc::downgrade(core));
+        Ok(())
+    }
 }
 
 pub extern "C" fn open(
-    domain: &Domain,
+    _: Unused,
     attributes: &mut fi_av_attr,
     out: Out<Box<AddressVector>>,
     context: Context,
@@ -75,20 +124,13 @@ pub extern "C" fn open(
     status(|| {
         require(attributes.name.is_null(), FI_ENOSYS)?;
         allow(attributes.flags, FI_SYMMETRIC)?;
-        require(!mem::replace(&mut domain.core.lock().addresses.open, true), FI_ENOSPC)?;
         if attributes.r#type == 0 {
             attributes.r#type = FI_AV_TABLE;
         }
-        let fid = fid { fclass: FI_CLASS_AV, context, ops: &const { closable::<AddressVector>() } };
-        let head = fid_av { fid, ops: &CALLS };
-        hand_over(AddressVector { head, core: domain.core.clone() }, out)
+        let head =
+            fid_av { fid: fid::closable::<AddressVector>(FI_CLASS_AV, context), ops: &CALLS };
+        hand_over(AddressVector { head, table: Mutex::default() }, out)
     })
-}
-
-impl Drop for AddressVector {
-    fn drop(&mut self) {
-        self.core.lock().addresses = Addresses::default();
-    }
 }
 
 unsafe extern "C" fn insert(
@@ -101,13 +143,12 @@ unsafe extern "C" fn insert(
 ) -> c_int {
     count(|| {
         allow(flags, FI_MORE | FI_SYNC_ERR)?;
-        let (mut state, mut inserted) = (vector.core.lock(), 0);
+        let (mut table, mut inserted) = (locked(&vector.table), 0);
         // SAFETY: there are that many names.
         for (index, name) in unsafe { array(names, length) }.iter().enumerate() {
-            let peer = Address::from_bytes(name).and_then(|it| state.engine.add_peer(&it));
-            let (address, error) = match peer {
-                Ok(peer) => (state.addresses.insert(peer), 0),
-                Err(error) => (FI_ADDR_NOTAVAIL, Errno::from(error).0),
+            let (address, error) = match table.insert(name) {
+                Ok(address) => (address, 0),
+                Err(Errno(error)) => (FI_ADDR_NOTAVAIL, error),
             };
             inserted += usize::from(error == 0);
             // SAFETY: each array that was given is as long as the names.
@@ -132,9 +173,9 @@ unsafe extern "C" fn remove(
 ) -> c_int {
     status(|| {
         allow(flags, 0)?;
-        let mut state = vector.core.lock();
+        let mut table = locked(&vector.table);
         // SAFETY: there are that many addresses.
-        unsafe { array(addresses, length) }.iter().try_for_each(|&it| state.addresses.remove(it))
+        unsafe { array(addresses, length) }.iter().try_for_each(|&it| table.remove(it))
     })
 }
 
@@ -145,10 +186,9 @@ unsafe extern "C" fn look_up(
     room: &mut usize,
 ) -> c_int {
     status(|| {
-        let state = vector.core.lock();
-        let name = state.engine.address_of(state.addresses.peer(address)?);
+        let name = locked(&vector.table).name(address)?.to_bytes();
         // SAFETY: the buffer has that room. This call may cut a name short.
-        _ = unsafe { copy_out(&name.ok_or(Errno(FI_EINVAL))?.to_bytes(), into, room) };
+        _ = unsafe { copy_out(&name, into, room) };
         Ok(())
     })
 }
@@ -159,7 +199,7 @@ unsafe extern "C" fn print(_: Unused, name: &Name, into: *mut u8, room: &mut usi
         let text =
             Address::from_bytes(name).map_or_else(|it| it.to_string(), |it| format!("{it:?}"));
         // SAFETY: the buffer has that room.
-        unsafe { copy_text(text.as_bytes(), into, room) };
+        *room = unsafe { copy_text(text.as_bytes(), into, *room) };
     });
     into
 }

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
 
 use halyard::raw::{MemoryKind, Span};
@@ -97,6 +98,18 @@ pub const fn closable<T>() -> fi_ops {
     fi_ops { close: close::<T> as _, ..fi_ops::refusing::<FI_ENOSYS>() }
 }
 
+impl fid {
+    /// The head of a `T` that can only be closed.
+    pub fn closable<T>(fclass: usize, context: Context) -> Self {
+        Self { fclass, context, ops: &const { closable::<T>() } }
+    }
+}
+
+/// A panic has been answered with an error already, and should not fail every later call.
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// An array from C, where an empty one may be null.
 ///
 /// # Safety
@@ -141,13 +154,14 @@ pub unsafe fn copy_out(bytes: &[u8], into: *mut u8, room: &mut usize) -> Result 
     require(fitting == bytes.len(), FI_ETOOSMALL)
 }
 
-/// Like [`copy_out`] for a C string, which ends in a null even if it is cut short.
+/// Copies `text` as a C string, which ends in a null even if it is cut short, and returns the room
+/// that all of it would take.
 ///
 /// # Safety
 /// As for [`copy_out`].
-pub unsafe fn copy_text(text: &[u8], into: *mut u8, room: &mut usize) {
+pub unsafe fn copy_text(text: &[u8], into: *mut u8, mut room: usize) -> usize {
     let kept = &text[..text.len().min(room.saturating_sub(1))];
     // SAFETY: the caller's promise.
-    _ = unsafe { copy_out(&[kept, &[0]].concat(), into, room) };
-    *room = text.len() + 1;
+    _ = unsafe { copy_out(&[kept, &[0]].concat(), into, &mut room) };
+    text.len() + 1
 }

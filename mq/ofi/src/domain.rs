@@ -1,37 +1,33 @@
-//! Fabrics, which hold nothing, and domains, which hold an engine.
+//! Fabrics, which hold nothing, and domains, which hold registered memory.
 
 use std::ffi::c_int;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use halyard::one_sided::Pause;
-use halyard::raw::Shared;
-use halyard::{Deadline, Endpoint};
+use std::sync::{Arc, Mutex};
 
 use crate::abi::*;
-use crate::boundary::{Errno, Out, array, closable, hand_over, require, status};
-use crate::state::State;
-use crate::{address_vector, atomic, counter, endpoint, memory, queue};
-
-/// A domain's state. Each object of the domain keeps it alive, so they may close in any order.
-pub type Core = Arc<Shared<State>>;
+use crate::boundary::{Errno, Out, array, hand_over, require, status};
+use crate::memory::Registry;
+use crate::{address_vector, atomic, counter, endpoint, event_queue, memory, queue};
 
 #[repr(C)]
 pub struct Domain {
     head: fid_domain,
-    pub core: Core,
+    /// Shared with the domain's other objects, so they may close in any order.
+    pub registry: Arc<Mutex<Registry>>,
     /// The version of libfabric's interface that the program asked for.
     pub api: u32,
     pub registration_mode: c_int,
+    /// Whether the program makes its calls on the domain's objects one at a time.
+    pub serialized: bool,
 }
 
 pub extern "C" fn open_fabric(_: Unused, out: Out<Box<fid_fabric>>, context: Context) -> c_int {
     const CALLS: fi_ops_fabric = fi_ops_fabric {
         domain: open as _,
+        eq_open: event_queue::open as _,
         trywait: try_wait as _,
         ..fi_ops_fabric::refusing::<FI_ENOSYS>()
     };
-    let fid = fid { fclass: FI_CLASS_FABRIC, context, ops: &const { closable::<fid_fabric>() } };
+    let fid = fid::closable::<fid_fabric>(FI_CLASS_FABRIC, context);
     status(|| hand_over(fid_fabric { fid, ops: &CALLS, api_version: 0 }, out))
 }
 
@@ -51,16 +47,15 @@ extern "C" fn open(
     };
     status(|| {
         let attributes = info.domain_attr.ok_or(Errno(FI_EINVAL))?;
-        let state = State::new(Endpoint::builder().open_engine()?);
-        let core = Arc::new(match attributes.threading {
-            // SAFETY: at this level the program serializes all calls on the domain's objects.
-            FI_THREAD_DOMAIN => unsafe { Shared::serialized(state) },
-            _ => Shared::concurrent(state),
-        });
-        let fid = fid { fclass: FI_CLASS_DOMAIN, context, ops: &const { closable::<Domain>() } };
-        let head = fid_domain { fid, ops: &CALLS, mr: &memory::CALLS };
-        let (api, registration_mode) = (fabric.api_version, attributes.mr_mode);
-        hand_over(Domain { head, core, api, registration_mode }, out)
+        let fid = fid::closable::<Domain>(FI_CLASS_DOMAIN, context);
+        let domain = Domain {
+            head: fid_domain { fid, ops: &CALLS, mr: &memory::CALLS },
+            registry: Arc::default(),
+            api: fabric.api_version,
+            registration_mode: attributes.mr_mode,
+            serialized: attributes.threading == FI_THREAD_DOMAIN,
+        };
+        hand_over(domain, out)
     })
 }
 
@@ -72,26 +67,4 @@ unsafe extern "C" fn try_wait(_: Unused, objects: *const *const fid, count: c_in
             require((*object.cast::<queue::Queue>()).arm(), FI_EAGAIN)
         })
     })
-}
-
-/// Waits until `look` finds something, or for `milliseconds` unless that is negative.
-pub fn wait<R>(
-    core: &Core,
-    milliseconds: c_int,
-    mut look: impl FnMut(&mut State) -> Option<R>,
-) -> Option<R> {
-    let until =
-        u64::try_from(milliseconds).ok().map(|it| Instant::now() + Duration::from_millis(it));
-    let mut pause = Pause::default();
-    loop {
-        // The end of a one-sided operation does not wake the engine, so those are polled for.
-        let found = core.wait(until.map_or(Deadline::NEVER, Deadline::from), |state| {
-            let found = look(state);
-            (found.is_some() || state.one_sided.is_busy()).then_some(found)
-        })?;
-        if found.is_some() || until.is_some_and(|until| Instant::now() >= until) {
-            return found;
-        }
-        pause.once();
-    }
 }

@@ -1,26 +1,32 @@
-//! A domain's one endpoint: its bindings, options and life.
+//! Endpoints: their bindings, options and life.
 //!
 //! Its tables of transfers refuse every call until it is enabled, so transfers need no check.
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+
+use halyard::raw::Shared;
 
 use crate::abi::*;
 use crate::address_vector::AddressVector;
 use crate::boundary::*;
 use crate::counter::Counter;
-use crate::domain::{Core, Domain};
+use crate::domain::Domain;
+use crate::members::{Member, Members};
+use crate::memory::Registry;
 use crate::messages::{RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
 use crate::queue::Queue;
-use crate::state::Side;
+use crate::state::{Core, State};
 use crate::{atomic, rma, tagged, untagged};
 
 #[repr(C)]
 pub struct Endpoint {
     head: fid_ep,
     pub core: Core,
+    registry: Arc<Mutex<Registry>>,
+    /// What the registry knows it by.
+    number: usize,
     has_addresses: Cell<bool>,
     enabled: Cell<bool>,
 }
@@ -45,13 +51,15 @@ pub extern "C" fn open(
         let transmit = info.tx_attr.map_or(0, |attributes| attributes.op_flags);
         let receive = info.rx_attr.map_or(0, |attributes| attributes.op_flags);
         allow(transmit, TRANSMIT_DEFAULTS).and(allow(receive, RECEIVE_DEFAULTS))?;
-        let mut state = domain.core.lock();
-        if mem::replace(&mut state.has_had_endpoint, true) {
-            halyard_config::warn!("a domain has one endpoint in its life; open another domain");
-            return Err(Errno(FI_ENOSPC));
-        }
+        let mut state = State::new(halyard::Endpoint::builder().open_engine()?);
         (state.transmit.defaults, state.receive.defaults) = (transmit, receive);
         state.directed = info.caps & FI_DIRECTED_RECV != 0;
+        let number = locked(&domain.registry).join(state.engine.domain())?;
+        let core = Arc::new(match domain.serialized {
+            // SAFETY: the program serializes all calls on the domain's objects.
+            true => unsafe { Shared::serialized(state) },
+            false => Shared::concurrent(state),
+        });
         let head = fid_ep {
             fid: fid { fclass: FI_CLASS_EP, context, ops: &BASE },
             ops: &CALLS,
@@ -62,8 +70,8 @@ pub extern "C" fn open(
             atomic: Cell::new(&atomic::QUERIES),
             collective: &const { fi_ops_collective::refusing::<FI_ENOSYS>() },
         };
-        let (has_addresses, enabled) = Default::default();
-        hand_over(Endpoint { head, core: domain.core.clone(), has_addresses, enabled }, out)
+        let (registry, (has_addresses, enabled)) = (domain.registry.clone(), Default::default());
+        hand_over(Endpoint { head, core, registry, number, has_addresses, enabled }, out)
     })
 }
 
@@ -71,8 +79,8 @@ impl Endpoint {
     fn enable(&self) -> Result {
         require(self.has_addresses.get(), FI_ENOAV)?;
         let state = self.core.lock();
-        let queue = state.transmit.queue.min(state.receive.queue);
-        require(queue != Side::UNBOUND.queue || !state.counted.is_empty(), FI_ENOCQ)?;
+        let bound = state.transmit.is_bound() || state.receive.is_bound() || state.counted != 0;
+        require(bound, FI_ENOCQ)?;
         self.head.msg.set(&untagged::CALLS);
         self.head.rma.set(&rma::CALLS);
         self.head.tagged.set(&tagged::CALLS);
@@ -81,18 +89,27 @@ impl Endpoint {
         Ok(())
     }
 
-    fn owns(&self, core: &Core) -> Result {
-        require(Arc::ptr_eq(&self.core, core), FI_EDOMAIN)
+    /// Where this endpoint's entries wait, if it is one of `members`.
+    fn place_in(&self, members: &Members) -> Option<usize> {
+        members.find(|member| Arc::ptr_eq(&member.core, &self.core).then_some(member.queue))
     }
 
     fn bind_queue(&self, queue: &Queue, flags: u64) -> Result {
-        self.owns(&queue.core)?;
         allow(flags, FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION)?;
+        let state = self.core.lock();
+        let bound = [(FI_SEND, state.transmit.is_bound()), (FI_RECV, state.receive.is_bound())];
+        drop(state);
+        let taken = bound.iter().any(|&(side, bound)| bound && flags & side != 0);
+        require(flags & (FI_SEND | FI_RECV) != 0 && !taken, FI_EINVAL)?;
+        let place = self.place_in(&queue.members);
+        let index = place.unwrap_or(bound.iter().filter(|(_, bound)| *bound).count());
+        if place.is_none() {
+            queue.join(Member { core: self.core.clone(), queue: index })?;
+        }
         let state = &mut *self.core.lock();
         for (flag, side) in [(FI_SEND, &mut state.transmit), (FI_RECV, &mut state.receive)] {
             if flags & flag != 0 {
-                require(side.queue == Side::UNBOUND.queue, FI_EINVAL)?;
-                side.queue = queue.number;
+                side.queue = index;
                 side.forced = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
             }
         }
@@ -100,10 +117,17 @@ impl Endpoint {
     }
 
     fn bind_counter(&self, counter: &Counter, flags: u64) -> Result {
-        self.owns(&counter.core)?;
         allow(flags, FI_SEND | FI_RECV | FI_READ | FI_WRITE)?;
-        self.core.lock().counted.push((counter.number, flags));
+        if self.place_in(&counter.members).is_none() {
+            counter.members.join(Member { core: self.core.clone(), queue: 0 });
+        }
+        self.core.lock().bind_counter(counter.counts.clone(), flags);
         Ok(())
+    }
+
+    fn bind_addresses(&self, addresses: &AddressVector) -> Result {
+        require(!self.has_addresses.replace(true), FI_EINVAL)?;
+        addresses.join(&self.core)
     }
 
     /// Gets or sets the default flags of the side that `flags` names.
@@ -125,16 +149,9 @@ impl Endpoint {
 }
 
 impl Drop for Endpoint {
-    /// Sees out what was sent. What is left ends with no completion, as libfabric has it.
     fn drop(&mut self) {
-        let mut state = self.core.lock();
-        (state.transmit, state.receive) = (Side::UNBOUND, Side::UNBOUND);
-        state.counted.clear();
-        state.one_sided.close();
-        if let Err(error) = state.engine.shut_down() {
-            halyard_config::warn!("{error}");
-        }
-        state.forget_messages();
+        self.core.lock().close();
+        locked(&self.registry).leave(self.number);
     }
 }
 
@@ -143,10 +160,8 @@ unsafe extern "C" fn bind(endpoint: &Endpoint, object: *const fid, flags: u64) -
     status(|| unsafe {
         require(!endpoint.enabled.get(), FI_EOPBADSTATE)?;
         match (*object).fclass {
-            FI_CLASS_AV => {
-                let owned = endpoint.owns(&(*object.cast::<AddressVector>()).core);
-                owned.map(|()| endpoint.has_addresses.set(true))
-            }
+            FI_CLASS_AV => endpoint.bind_addresses(&*object.cast()),
+            FI_CLASS_EQ => Ok(()),
             FI_CLASS_CQ => endpoint.bind_queue(&*object.cast(), flags),
             FI_CLASS_CNTR => endpoint.bind_counter(&*object.cast(), flags),
             _ => Err(Errno(FI_EINVAL)),

@@ -41,20 +41,29 @@ const ROOM: usize = 1024;
 
 pub unsafe extern "C" fn get(
     api: u32,
-    _node: *const c_char,
+    node: *const c_char,
     _service: *const c_char,
-    _flags: u64,
+    flags: u64,
     hints: Option<&fi_info>,
     out: Out<*mut fi_info>,
 ) -> c_int {
-    // SAFETY: all zeros are hints that ask for nothing.
-    status(|| answer(api, hints.unwrap_or(&unsafe { std::mem::zeroed() }), out))
+    status(|| {
+        let hints = hints.unwrap_or(or_blank::<fi_info>(None));
+        // Intel MPI first asks with version 0, to see what there is.
+        let ancient = (1..version(1, 5)).contains(&api).then_some("interfaces before 1.5");
+        let named = !node.is_null() && flags & FI_SOURCE == 0;
+        if let Some(what) = ancient.or(named.then_some("peers by host name")).or(shortfall(hints)) {
+            halyard_config::debug!("fi_getinfo: the provider does not offer {what}");
+            return Err(Errno(FI_ENODATA));
+        }
+        answer(api, hints, out)
+    })
 }
 
 /// The hints' `part`, or one that asks for nothing.
 fn or_blank<T>(part: Part<T>) -> &'static T {
     static BLANK: [u64; ROOM / 8] = [0; ROOM / 8];
-    // SAFETY: the parts are shorter than that, and hold only numbers and raw pointers.
+    // SAFETY: the parts are shorter than that, and all zeros are valid in each of their fields.
     part.unwrap_or(unsafe { &*BLANK.as_ptr().cast() })
 }
 
@@ -81,8 +90,8 @@ fn shortfall(hints: &fi_info) -> Option<&'static str> {
     let (endpoint, domain) = (or_blank(hints.ep_attr), or_blank(hints.domain_attr));
     // SAFETY: a name in the hints is null or a C string.
     let foreign = |name: *mut c_char| !name.is_null() && unsafe { CStr::from_ptr(name) } != NAME;
-    let contexts = [endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt, domain.tx_ctx_cnt, domain.rx_ctx_cnt];
-    let scalable = domain.max_ep_tx_ctx.max(domain.max_ep_rx_ctx) > 1;
+    let contexts =
+        [endpoint.tx_ctx_cnt, endpoint.rx_ctx_cnt, domain.max_ep_tx_ctx, domain.max_ep_rx_ctx];
     let shared = domain.max_ep_stx_ctx.max(domain.max_ep_srx_ctx) > 0;
     let ordered =
         [endpoint.max_order_raw_size, endpoint.max_order_war_size, endpoint.max_order_waw_size];
@@ -104,8 +113,7 @@ fn shortfall(hints: &fi_info) -> Option<&'static str> {
         ("that cq_data_size", domain.cq_data_size > size_of::<u32>()),
         ("automatic progress", domain.data_progress == FI_PROGRESS_AUTO),
         ("authorization keys", endpoint.auth_key_size | domain.auth_key_size != 0),
-        ("several endpoints in a domain", domain.ep_cnt > 1),
-        ("scalable or shared contexts", scalable || shared || contexts.iter().any(|&it| it > 1)),
+        ("scalable or shared contexts", shared || contexts.iter().any(|&it| it > 1)),
     ];
     lacks.into_iter().find_map(|(what, lacking)| lacking.then_some(what))
 }
@@ -136,10 +144,6 @@ fn registration_mode(api: u32, accepted: c_int) -> c_int {
 }
 
 fn answer(api: u32, hints: &fi_info, out: Out<*mut fi_info>) -> Result {
-    if let Some(what) = shortfall(hints) {
-        halyard_config::debug!("fi_getinfo: the provider does not offer {what}");
-        return Err(Errno(FI_ENODATA));
-    }
     let caps = capabilities(hints.caps);
     let (transmit, receive) = (or_blank(hints.tx_attr), or_blank(hints.rx_attr));
     let transmit = fi_tx_attr {
@@ -213,9 +217,9 @@ fn describe_domain(api: u32, hints: &fi_domain_attr) -> fi_domain_attr {
         mr_key_size: size_of::<u64>(),
         cq_data_size: size_of::<u32>(),
         cq_cnt: PLENTY,
-        ep_cnt: 1,
-        tx_ctx_cnt: 1,
-        rx_ctx_cnt: 1,
+        ep_cnt: PLENTY,
+        tx_ctx_cnt: PLENTY,
+        rx_ctx_cnt: PLENTY,
         max_ep_tx_ctx: 1,
         max_ep_rx_ctx: 1,
         cntr_cnt: PLENTY,

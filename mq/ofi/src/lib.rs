@@ -1,8 +1,11 @@
 //! Halyard as the libfabric provider `halyard`, for libfabric 1.17 and later.
 //!
-//! A domain is one engine, and its endpoint, address vector, queues and counters are views of one
-//! `State` under that engine's lock. Every `extern "C"` function trusts its caller to keep
-//! libfabric's rules on pointers, buffers and threads; that is the contract behind each `unsafe`.
+//! An endpoint is one engine, with a `State` under that engine's lock. Queues, counters, address
+//! vectors and registrations reach into the states of the endpoints that they serve, and where they
+//! have a lock of their own, they take it first.
+//!
+//! Every `extern "C"` function trusts its caller to keep libfabric's rules on pointers, buffers and
+//! threads; that is the contract behind each `unsafe`.
 
 mod abi;
 mod address_vector;
@@ -11,7 +14,10 @@ mod boundary;
 mod counter;
 mod domain;
 mod endpoint;
+mod entries;
+mod event_queue;
 mod info;
+mod members;
 mod memory;
 mod messages;
 mod multi_receive;

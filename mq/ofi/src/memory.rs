@@ -1,9 +1,13 @@
-//! Memory registration. Only memory that peers may reach becomes a region of the engine.
+//! Memory registration. Memory that peers may reach becomes a region of each of the domain's
+//! endpoints, present and future, all under one key.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex};
 
-use halyard::ErrorKind;
-use halyard::one_sided::{Options, Region, Rights};
+use halyard::one_sided::{self, Options, Region, Rights};
+use halyard::raw::Span;
 use libc::iovec;
 
 use crate::abi::*;
@@ -11,16 +15,72 @@ use crate::boundary::*;
 use crate::domain::Domain;
 
 pub const CALLS: fi_ops_mr = fi_ops_mr {
-    size: size_of::<fi_ops_mr>(),
     reg: register as _,
     regv: register_vector as _,
     regattr: register_described as _,
+    ..fi_ops_mr::refusing::<FI_ENOSYS>()
 };
+
+#[derive(Default)]
+pub struct Registry {
+    /// By key.
+    memory: HashMap<u64, (Span, Options)>,
+    endpoints: slab::Slab<Exposed>,
+}
+
+/// One endpoint's regions.
+struct Exposed {
+    /// By key.
+    regions: HashMap<u64, Region>,
+    domain: one_sided::Domain,
+}
+
+impl Exposed {
+    fn add(&mut self, key: u64, (span, options): (Span, Options)) -> Result {
+        // SAFETY: the program has opened this memory to its peers until it closes the registration.
+        self.regions.insert(key, unsafe { self.domain.register(span, options.id(key)) }?);
+        Ok(())
+    }
+}
+
+impl Registry {
+    /// Opens the domain's memory through an endpoint, and returns the number to leave by.
+    pub fn join(&mut self, domain: one_sided::Domain) -> Result<usize> {
+        let mut exposed = Exposed { regions: HashMap::new(), domain };
+        self.memory.iter().try_for_each(|(&key, &memory)| exposed.add(key, memory))?;
+        Ok(self.endpoints.insert(exposed))
+    }
+
+    pub fn leave(&mut self, number: usize) {
+        self.endpoints.remove(number);
+    }
+
+    fn add(&mut self, key: u64, memory: (Span, Options)) -> Result {
+        require(!self.memory.contains_key(&key), FI_ENOKEY)?;
+        self.memory.insert(key, memory);
+        let added = self.endpoints.iter_mut().try_for_each(|(_, it)| it.add(key, memory));
+        added.inspect_err(|_| self.remove(key))
+    }
+
+    fn remove(&mut self, key: u64) {
+        self.memory.remove(&key);
+        self.endpoints.iter_mut().for_each(|(_, exposed)| _ = exposed.regions.remove(&key));
+    }
+}
 
 #[repr(C)]
 struct Registration {
     head: fid_mr,
-    region: Option<Region>,
+    /// `None` if peers have no access.
+    registry: Option<Arc<Mutex<Registry>>>,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Some(registry) = &self.registry {
+            locked(registry).remove(self.head.key);
+        }
+    }
 }
 
 unsafe extern "C" fn register(
@@ -66,39 +126,33 @@ unsafe extern "C" fn register_described(
     status(|| {
         allow(flags, 0)?;
         require(attributes.iov_count == 1 && attributes.offset == 0, FI_EINVAL)?;
+        let key = match domain.registration_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) {
+            0 => attributes.requested_key,
+            // A keyed hash whose key the system drew at random.
+            _ => RandomState::new().hash_one(0),
+        };
         let remote = attributes.access & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
-        // SAFETY: the program opens this memory to its peers.
-        let region = remote.then(|| unsafe { open_region(domain, attributes) }).transpose()?;
-        let key = region.as_ref().map_or(attributes.requested_key, |region| region.key().id());
+        if remote {
+            // SAFETY: there is one piece.
+            let span = span_of(unsafe { &*attributes.mr_iov });
+            locked(&domain.registry).add(key, (span, options(domain, attributes.access)))?;
+        }
         let fid = fid { fclass: FI_CLASS_MR, context: attributes.context, ops: &BASE };
-        hand_over(Registration { head: fid_mr { fid, mem_desc: 0, key }, region }, out)
+        let registry = remote.then(|| domain.registry.clone());
+        hand_over(Registration { head: fid_mr { fid, mem_desc: 0, key }, registry }, out)
     })
 }
 
-/// # Safety
-/// Peers may use the one piece of `attributes` until the region is dropped.
-unsafe fn open_region(domain: &Domain, attributes: &fi_mr_attr) -> Result<Region> {
-    let mut options = Options::default().rights(match attributes.access {
-        access if access & FI_REMOTE_WRITE == 0 => Rights::READ,
-        // Any atomic can read, so they need both rights.
-        access if access & FI_REMOTE_READ == 0 => Rights::WRITE,
-        _ => Rights::all(),
-    });
-    if domain.registration_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) == 0 {
-        options = options.zero_based();
-    }
-    let own_key = domain.registration_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) == 0;
-    if own_key {
-        options = options.id(attributes.requested_key);
-    }
-    let regions = domain.core.lock().engine.domain();
-    // SAFETY: the caller's promise.
-    unsafe { regions.register(span_of(&*attributes.mr_iov), options) }.map_err(|error| {
-        if own_key && error.kind() == ErrorKind::Invalid { Errno(FI_ENOKEY) } else { error.into() }
-    })
+fn options(domain: &Domain, access: u64) -> Options {
+    let mut rights = Rights::empty();
+    rights.set(Rights::READ, access & FI_REMOTE_READ != 0);
+    rights.set(Rights::WRITE | Rights::ATOMIC, access & FI_REMOTE_WRITE != 0);
+    let options = Options::default().rights(rights);
+    let by_address = domain.registration_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0;
+    if by_address { options } else { options.zero_based() }
 }
 
-/// A region belongs to the domain's one endpoint from the start, and counts nothing.
+/// A region belongs to each of the domain's endpoints from the start, and counts nothing.
 extern "C" fn bind(_: Unused, object: &fid, _flags: u64) -> c_int {
     status(|| require(object.fclass == FI_CLASS_EP, FI_ENOSYS))
 }

@@ -14,8 +14,8 @@ use libc::iovec;
 use crate::abi::*;
 use crate::boundary::*;
 use crate::endpoint::Endpoint;
+use crate::entries::{Entry, Failure};
 use crate::info::MAX_INJECT;
-use crate::queue::{Entry, Failure};
 use crate::state::State;
 
 const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
@@ -149,7 +149,7 @@ impl Endpoint {
         let peer = state.addresses.peer(to)?;
         // SAFETY: the caller's promise.
         if unsafe { state.engine.inject(peer, label.encode(), span) }? {
-            state.succeed(Entry::new(0, FI_SEND));
+            state.count(FI_SEND, true);
             return Ok(());
         }
         drop(state);
@@ -218,21 +218,19 @@ impl State {
         Ok(())
     }
 
+    /// Ends the record of a completed message, and returns its entry as if it had succeeded.
     #[inline(always)]
-    pub fn finish_message(&mut self, completion: Completion) {
+    pub fn entry_of(&mut self, completion: &Completion) -> Entry {
         let Pending { context, flags, .. } = self.pending.remove(completion.context as usize);
         let mut entry = Entry::new(context, flags);
         if flags & FI_RECV != 0 {
             describe(&mut entry, completion.envelope);
         }
-        match completion.outcome {
-            Outcome::Done if flags & (FI_MULTI_RECV | FI_DISCARD) == 0 => self.succeed(entry),
-            outcome => self.finish_unusual(entry, outcome),
-        }
+        entry
     }
 
     #[inline(never)]
-    fn finish_unusual(&mut self, mut entry: Entry, outcome: Outcome) {
+    pub fn finish_message(&mut self, mut entry: Entry, outcome: Outcome) {
         let discarded = entry.flags & FI_DISCARD != 0;
         entry.flags &= !FI_DISCARD;
         let failure = match outcome {
@@ -267,12 +265,6 @@ impl State {
         }
         Ok(())
     }
-
-    /// Drops the records of operations that the engine ended as it shut down.
-    pub fn forget_messages(&mut self) {
-        while self.engine.next_completion().is_some() {}
-        self.pending.clear();
-    }
 }
 
 /// Enters what is known of a received message.
@@ -294,9 +286,9 @@ unsafe fn copy_of(buffer: Buffer) -> Result<Buffer> {
     require(buffer.len() <= MAX_INJECT, FI_EMSGSIZE)?;
     let mut bytes = Box::new_uninit_slice(buffer.len());
     match buffer {
-        // SAFETY: the caller's promise.
         Buffer::Span(span) => {
-            bytes.copy_from_slice(unsafe { array(span.address().cast(), span.len()) })
+            // SAFETY: the caller's promise.
+            bytes.copy_from_slice(unsafe { array(span.address().cast(), span.len()) });
         }
         Buffer::Packed(mut pieces) => _ = pieces.pack(&mut bytes),
     }

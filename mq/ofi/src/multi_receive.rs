@@ -9,8 +9,8 @@ use halyard::raw::Span;
 
 use crate::abi::*;
 use crate::boundary::Result;
+use crate::entries::{Entry, Failure};
 use crate::messages::Label;
-use crate::queue::{Entry, Failure};
 use crate::state::State;
 
 pub struct Buffers {

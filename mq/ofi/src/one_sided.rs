@@ -1,14 +1,19 @@
 //! Reads, writes and atomics under way. One of libfabric's is any number of the engine's, and
 //! completes when the last of those has taken effect at the peer.
+//!
+//! A write's completion data follows it as an active message: the data for a handler, and the
+//! write's length for a payload.
 
-use halyard::one_sided::{self, Notify};
+use std::time::Instant;
+
+use halyard::one_sided::{self, Notify, Pause};
 use halyard::{Error, Peer};
 use slab::Slab;
 
 use crate::abi::*;
 use crate::boundary::{Errno, Result, allow};
+use crate::entries::Entry;
 use crate::messages::TRANSMIT_DEFAULTS;
-use crate::queue::Entry;
 use crate::state::State;
 
 pub struct OneSided {
@@ -20,8 +25,17 @@ pub struct OneSided {
 struct Operation {
     context: Context,
     flags: u64,
+    notice: Option<Notice>,
+    peer: Peer,
     parts_left: usize,
     failure: Option<Error>,
+}
+
+/// What the target of a write with completion data is told.
+#[derive(Clone, Copy)]
+pub struct Notice {
+    pub data: u32,
+    pub length: usize,
 }
 
 /// What every one-sided call has.
@@ -32,11 +46,12 @@ pub struct Call {
     /// `None` stands for the endpoint's.
     pub flags: Option<u64>,
     silent: bool,
+    pub notice: Option<Notice>,
 }
 
 impl Call {
     pub fn new(peer: u64, context: Context) -> Self {
-        Self { peer, context, flags: None, silent: false }
+        Self { peer, context, flags: None, silent: false, notice: None }
     }
 
     pub fn with_flags(peer: u64, context: Context, flags: u64) -> Result<Self> {
@@ -45,7 +60,7 @@ impl Call {
     }
 
     pub fn injected(peer: u64) -> Self {
-        Self { peer, context: 0, flags: Some(FI_INJECT), silent: true }
+        Self { flags: Some(FI_INJECT), silent: true, ..Self::new(peer, 0) }
     }
 }
 
@@ -57,12 +72,6 @@ impl OneSided {
     #[inline(always)]
     pub fn is_busy(&self) -> bool {
         !self.operations.is_empty()
-    }
-
-    /// Waits for the operations under way, and reports none of them.
-    pub fn close(&mut self) {
-        self.context = None;
-        self.operations.clear();
     }
 }
 
@@ -86,18 +95,48 @@ impl State {
         let started =
             parts.try_for_each(|part| start(context, peer, part, notify).map(|()| parts_left += 1));
         let (flags, failure) = (kind | reported, started.err());
-        let operation = Operation { context: call.context, flags, parts_left, failure };
+        let Call { context, notice, .. } = call;
+        let operation = Operation { context, flags, notice, peer, parts_left, failure };
         if parts_left == 0 {
             self.finish_one_sided(operation);
         } else {
             operations.insert(operation);
+            // To a local peer it is done already, and its notice should not wait for a later call.
+            self.take_finished_parts();
         }
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline(always)]
+    pub fn has_one_sided_work(&self) -> bool {
+        self.one_sided.is_busy() || self.engine.peek_active().is_some()
+    }
+
     pub fn collect_one_sided(&mut self) {
         self.one_sided.context.as_mut().map(one_sided::Context::progress);
+        self.take_finished_parts();
+        while let Some(notice) = self.engine.next_active() {
+            let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA | FI_COMPLETION;
+            let length = notice.payload.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+            let (source, data, length) = (notice.source, notice.handler.into(), length as usize);
+            self.report(Entry { source, data, length, ..Entry::new(0, flags) });
+            self.engine.recycle(notice);
+        }
+    }
+
+    /// Waits for the operations under way, for as long as the engine waits for sends.
+    pub fn finish_one_sided_before_closing(&mut self) {
+        let limit = self.engine.settings().close_timeout;
+        let (start, mut pause) = (Instant::now(), Pause::default());
+        while self.one_sided.is_busy() && start.elapsed() < limit {
+            self.collect_one_sided();
+            pause.once();
+        }
+        self.one_sided.context = None;
+        self.one_sided.operations.clear();
+    }
+
+    fn take_finished_parts(&mut self) {
         while let Some(part) = self.one_sided.context.as_mut().and_then(|it| it.next_completion()) {
             let operation = &mut self.one_sided.operations[part.context as usize];
             operation.failure = operation.failure.take().or(part.result.err());
@@ -111,7 +150,11 @@ impl State {
 
     fn finish_one_sided(&mut self, operation: Operation) {
         let entry = Entry::new(operation.context, operation.flags);
-        match operation.failure {
+        let announce = || {
+            let Notice { data, length } = operation.notice?;
+            self.engine.send_active(operation.peer, data, &(length as u64).to_le_bytes()).err()
+        };
+        match operation.failure.or_else(announce) {
             Some(error) => self.fail(entry, error.into()),
             None => self.succeed(entry),
         }

@@ -1,90 +1,34 @@
-//! Completion queues. They grow as needed, and keep failures in line with successes.
+//! Completion queues. The entries stay with their endpoints until they are read.
 
-use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int};
-use std::mem::{self, offset_of};
+use std::mem::offset_of;
 use std::os::fd::AsRawFd;
-use std::ptr::{self, null_mut};
+use std::ptr::null_mut;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use halyard::{Error, Peer};
+use halyard::Error;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use crate::abi::*;
 use crate::boundary::*;
-use crate::domain::{self, Core, Domain};
-use crate::state::State;
+use crate::domain::Domain;
+use crate::entries::{Array, Failure};
+use crate::members::{Member, Members};
 
 /// The most bytes of `err_data`, which is the cause of a failure as a C string.
 pub const MAX_EXPLANATION: usize = 256;
-/// In an entry's flags, where libfabric has no flag: its failure is in `Entries::failures`.
-const FAILED: u64 = 1;
-
-/// A completion. Each of libfabric's formats is a prefix of it.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Entry {
-    pub context: Context,
-    pub flags: u64,
-    pub length: usize,
-    pub buffer: usize,
-    pub data: u64,
-    pub tag: u64,
-    pub source: Peer,
-}
-
-impl Entry {
-    /// The entry of an operation that received no message.
-    #[inline(always)]
-    pub fn new(context: Context, flags: u64) -> Self {
-        let source = Peer::from_number(Peer::LIMIT);
-        Self { context, flags, length: 0, buffer: 0, data: 0, tag: 0, source }
-    }
-}
-
-pub struct Failure {
-    pub error: Errno,
-    /// Bytes of a message that did not fit.
-    pub overflow: usize,
-    pub cause: Option<Error>,
-}
-
-impl Failure {
-    pub fn new(error: i16) -> Self {
-        Self { error: Errno(error), overflow: 0, cause: None }
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(cause: Error) -> Self {
-        Self { error: Errno::from(&cause), overflow: 0, cause: Some(cause) }
-    }
-}
-
-#[derive(Default)]
-pub struct Entries {
-    entries: VecDeque<Entry>,
-    failures: VecDeque<Failure>,
-    signalled: bool,
-    /// What the last failure's `err_data` may point to.
-    explanation: Vec<u8>,
-}
-
-impl Entries {
-    #[inline(always)]
-    pub fn push(&mut self, entry: Entry) {
-        self.entries.push_back(entry);
-    }
-
-    pub fn push_failure(&mut self, entry: Entry, failure: Failure) {
-        self.push(Entry { flags: entry.flags | FAILED, ..entry });
-        self.failures.push_back(failure);
-    }
-}
 
 #[repr(C)]
 pub struct Queue {
     head: fid_cq,
-    pub core: Core,
-    pub number: usize,
+    pub members: Members,
+    /// Watches the members' descriptors, if the program may ask for one.
+    descriptor: Option<Epoll>,
+    signalled: AtomicBool,
+    /// What the last failure's `err_data` may point to.
+    explanation: Mutex<[u8; MAX_EXPLANATION]>,
     /// Whether the program's `fi_cq_err_entry` ends in `src_addr`.
     failures_have_source: bool,
 }
@@ -109,130 +53,126 @@ pub extern "C" fn open(
     out: Out<Box<Queue>>,
     context: Context,
 ) -> c_int {
+    type Full = fi_cq_tagged_entry;
     const BASE: fi_ops = fi_ops { control: control as _, ..closable::<Queue>() };
     status(|| {
         allow(attributes.flags, FI_AFFINITY)?;
-        let waits = [FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_FD, FI_WAIT_YIELD];
-        require(waits.contains(&attributes.wait_obj), FI_ENOSYS)?;
+        let descriptor = match attributes.wait_obj {
+            FI_WAIT_NONE | FI_WAIT_YIELD => None,
+            FI_WAIT_UNSPEC | FI_WAIT_FD => {
+                Some(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(no_descriptor)?)
+            }
+            _ => return Err(Errno(FI_ENOSYS)),
+        };
         if attributes.format == FI_CQ_FORMAT_UNSPEC {
             attributes.format = FI_CQ_FORMAT_CONTEXT;
         }
         let ops = match attributes.format {
-            FI_CQ_FORMAT_CONTEXT => &const { calls::<{ offset_of!(Entry, flags) }>() },
-            FI_CQ_FORMAT_MSG => &const { calls::<{ offset_of!(Entry, buffer) }>() },
-            FI_CQ_FORMAT_DATA => &const { calls::<{ offset_of!(Entry, tag) }>() },
-            FI_CQ_FORMAT_TAGGED => &const { calls::<{ size_of::<fi_cq_tagged_entry>() }>() },
+            FI_CQ_FORMAT_CONTEXT => &const { calls::<{ offset_of!(Full, flags) }>() },
+            FI_CQ_FORMAT_MSG => &const { calls::<{ offset_of!(Full, buf) }>() },
+            FI_CQ_FORMAT_DATA => &const { calls::<{ offset_of!(Full, tag) }>() },
+            FI_CQ_FORMAT_TAGGED => &const { calls::<{ size_of::<Full>() }>() },
             _ => return Err(Errno(FI_EINVAL)),
         };
-        let mut state = domain.core.lock();
-        state.queues.push(Entries::default());
         let queue = Queue {
             head: fid_cq { fid: fid { fclass: FI_CLASS_CQ, context, ops: &BASE }, ops },
-            core: domain.core.clone(),
-            number: state.queues.len() - 1,
+            members: Members::default(),
+            descriptor,
+            signalled: AtomicBool::new(false),
+            explanation: Mutex::new([0; MAX_EXPLANATION]),
             failures_have_source: domain.api >= version(1, 20),
         };
         hand_over(queue, out)
     })
 }
 
+fn no_descriptor(cause: nix::Error) -> Error {
+    Error::system("make a completion queue's descriptor", cause)
+}
+
 impl Queue {
+    pub fn join(&self, member: Member) -> Result {
+        if let Some(epoll) = &self.descriptor {
+            let readable = EpollEvent::new(EpollFlags::EPOLLIN, 0);
+            epoll.add(member.core.descriptor(), readable).map_err(no_descriptor)?;
+        }
+        self.members.join(member);
+        Ok(())
+    }
+
     /// Whether the program may sleep on the queue's descriptor.
     pub fn arm(&self) -> bool {
-        let mut state = self.core.lock();
-        let idle = state.engine.arm();
-        state.collect();
-        idle && state.queues[self.number].entries.is_empty() && !state.one_sided.is_busy()
+        let busy = |Member { core, queue }: &Member| {
+            let mut state = core.lock();
+            let idle = state.engine.arm();
+            state.collect();
+            (!idle || !state.queues[*queue].is_empty() || state.one_sided.is_busy()).then_some(())
+        };
+        self.members.find(busy).is_none()
     }
 
-    /// Takes the successes at the head of the queue.
-    ///
-    /// # Safety
-    /// `into` and, unless it is null, `sources` have room for `room` values.
     #[inline(always)]
-    unsafe fn take<const BYTES: usize>(
-        &self,
-        state: &mut State,
-        into: *mut [u8; BYTES],
-        room: usize,
-        sources: *mut u64,
-    ) -> Result<usize> {
-        state.collect();
-        let (entries, mut taken) = (&mut state.queues[self.number].entries, 0);
-        while let Some(entry) = entries.front() {
-            if entry.flags & FAILED != 0 {
-                return require(taken > 0, FI_EAVAIL).map(|()| taken);
-            } else if taken == room {
-                return Ok(taken);
-            }
-            // SAFETY: the caller's promise, and an entry starts with `BYTES` without padding.
-            unsafe {
-                into.add(taken).write(ptr::from_ref(entry).cast::<[u8; BYTES]>().read());
-                if !sources.is_null() {
-                    sources.add(taken).write(state.addresses.source(entry.source));
-                }
-            }
-            entries.pop_front();
-            taken += 1;
+    fn poll<const BYTES: usize>(&self, array: Array<BYTES>) -> Result<usize> {
+        match self.members.sole() {
+            Some(member) => poll_one(member, array),
+            None => self.poll_each(array),
         }
-        require(taken > 0, FI_EAGAIN).map(|()| taken)
     }
 
-    /// # Safety
-    /// As for [`Queue::take`].
-    #[inline(always)]
-    unsafe fn poll<const BYTES: usize>(
-        &self,
-        into: *mut [u8; BYTES],
-        room: usize,
-        sources: *mut u64,
-    ) -> isize {
-        count(|| {
-            let mut taken = Ok(0);
-            // A failure counts as an idle poll: a blocking probe is a loop of them, and must yield.
-            self.core.poll(|state| {
-                // SAFETY: the caller's promise.
-                taken = unsafe { self.take(state, into, room, sources) };
-                taken.ok()
-            });
-            taken
-        })
+    #[inline(never)]
+    fn poll_each<const BYTES: usize>(&self, array: Array<BYTES>) -> Result<usize> {
+        self.members.find(|member| news(poll_one(member, array))).unwrap_or(Err(Errno(FI_EAGAIN)))
     }
 }
 
-unsafe extern "C" fn read<const BYTES: usize>(
-    queue: &Queue,
-    into: *mut [u8; BYTES],
-    room: usize,
-) -> isize {
+#[inline(always)]
+fn poll_one<const BYTES: usize>(member: &Member, array: Array<BYTES>) -> Result<usize> {
+    let mut taken = Ok(0);
+    // A failure counts as an idle poll: a blocking probe is a loop of them, and must yield.
+    member.core.poll(
+        #[inline(always)]
+        |state| {
+            taken = array.fill(state, member.queue);
+            taken.ok()
+        },
+    );
+    taken
+}
+
+/// The result of a read, unless the queue was empty.
+fn news(taken: Result<usize>) -> Option<Result<usize>> {
+    (!matches!(taken, Err(Errno(FI_EAGAIN)))).then_some(taken)
+}
+
+unsafe extern "C" fn read<const BYTES: usize>(queue: &Queue, into: *mut u8, room: usize) -> isize {
     // SAFETY: the array has that room.
-    unsafe { queue.poll(into, room, null_mut()) }
+    count(|| queue.poll(unsafe { Array::<BYTES>::new(into, room, null_mut()) }))
 }
 
 unsafe extern "C" fn read_from<const BYTES: usize>(
     queue: &Queue,
-    into: *mut [u8; BYTES],
+    into: *mut u8,
     room: usize,
     sources: *mut u64,
 ) -> isize {
     // SAFETY: the arrays have that room.
-    unsafe { queue.poll(into, room, sources) }
+    count(|| queue.poll_each(unsafe { Array::<BYTES>::new(into, room, sources) }))
 }
 
 unsafe extern "C" fn wait<const BYTES: usize>(
     queue: &Queue,
-    into: *mut [u8; BYTES],
+    into: *mut u8,
     room: usize,
     condition: Unused,
     milliseconds: c_int,
 ) -> isize {
     // SAFETY: the array has that room.
-    unsafe { wait_from(queue, into, room, null_mut(), condition, milliseconds) }
+    unsafe { wait_from::<BYTES>(queue, into, room, null_mut(), condition, milliseconds) }
 }
 
 unsafe extern "C" fn wait_from<const BYTES: usize>(
     queue: &Queue,
-    into: *mut [u8; BYTES],
+    into: *mut u8,
     room: usize,
     sources: *mut u64,
     _condition: Unused,
@@ -240,42 +180,48 @@ unsafe extern "C" fn wait_from<const BYTES: usize>(
 ) -> isize {
     count(|| {
         // SAFETY: the arrays have that room.
-        let look = |state: &mut State| match unsafe { queue.take(state, into, room, sources) } {
-            Err(Errno(FI_EAGAIN)) if !mem::take(&mut state.queues[queue.number].signalled) => None,
-            taken => Some(taken),
+        let array = unsafe { Array::<BYTES>::new(into, room, sources) };
+        let (signalled, nothing) = (&queue.signalled, Err(Errno(FI_EAGAIN)));
+        let attempt = || {
+            news(queue.poll_each(array))
+                .or_else(|| signalled.swap(false, Relaxed).then_some(nothing))
         };
-        domain::wait(&queue.core, milliseconds, look).unwrap_or(Err(Errno(FI_EAGAIN)))
+        let taken = queue.members.wait(milliseconds, attempt, |state, index| {
+            !state.queues[index].is_empty() || signalled.load(Relaxed)
+        });
+        taken.unwrap_or(nothing)
     })
 }
 
 extern "C" fn signal(queue: &Queue) -> c_int {
     status(|| {
-        queue.core.lock().queues[queue.number].signalled = true;
+        queue.signalled.store(true, Relaxed);
+        queue.members.rouse();
         Ok(())
     })
 }
 
 unsafe extern "C" fn read_failure(queue: &Queue, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
     count(|| {
-        let state = &mut *queue.core.lock();
-        let Entries { entries, failures, explanation, .. } = &mut state.queues[queue.number];
-        let entry = entries.pop_front_if(|it| it.flags & FAILED != 0).ok_or(Errno(FI_EAGAIN))?;
-        let Failure { error, overflow, cause } = failures.pop_front().ok_or(Errno(FI_EOTHER))?;
+        let found = queue.members.find(|member| {
+            let mut state = member.core.lock();
+            let (entry, failure) = state.queues[member.queue].pop_failure()?;
+            Some((entry, failure, state.addresses.source(entry.source)))
+        });
+        let (entry, Failure { error, overflow, cause }, source) = found.ok_or(Errno(FI_EAGAIN))?;
         // SAFETY: `out` is an entry of the program's version, with room for as much data as it says.
         unsafe {
-            let (mut err_data, mut room) = ((*out).err_data, (*out).err_data_size);
-            if room == 0 {
-                explanation.resize(MAX_EXPLANATION, 0);
-                (err_data, room) = (explanation.as_mut_ptr(), MAX_EXPLANATION);
-            }
+            let (mut err_data, room) = ((*out).err_data, (*out).err_data_size);
             let err_data_size = cause.map_or(0, |cause| {
-                let mut length = room;
-                copy_text(cause.to_string().as_bytes(), err_data, &mut length);
-                length.min(room)
+                let mut own = locked(&queue.explanation);
+                let (into, room) =
+                    if room == 0 { (own.as_mut_ptr(), own.len()) } else { (err_data, room) };
+                err_data = into;
+                copy_text(cause.to_string().as_bytes(), into, room).min(room)
             });
             out.write(fi_cq_err_entry {
                 op_context: entry.context,
-                flags: entry.flags & !FAILED,
+                flags: entry.public_flags(),
                 len: entry.length,
                 buf: entry.buffer,
                 data: entry.data,
@@ -288,34 +234,39 @@ unsafe extern "C" fn read_failure(queue: &Queue, out: *mut fi_cq_err_entry, _fla
                 err_data_size,
             });
             if queue.failures_have_source {
-                out.add(1).cast::<u64>().write(state.addresses.source(entry.source));
+                out.add(1).cast::<u64>().write(source);
             }
         }
         Ok(1)
     })
 }
 
-unsafe extern "C" fn explain(
+pub unsafe extern "C" fn explain(
     _: Unused,
     error: c_int,
     data: *const c_char,
     into: *mut u8,
-    mut room: usize,
+    room: usize,
 ) -> *const c_char {
     let text = if error == 0 || data.is_null() { c"no further detail".as_ptr() } else { data };
     if into.is_null() || room == 0 {
         return text;
     }
     // SAFETY: the data is what `read_failure` gave, and the buffer has that room.
-    shield((), || unsafe { copy_text(CStr::from_ptr(text).to_bytes(), into, &mut room) });
+    shield(0, || unsafe { copy_text(CStr::from_ptr(text).to_bytes(), into, room) });
     into.cast()
 }
 
 unsafe extern "C" fn control(queue: &Queue, command: c_int, argument: *mut c_int) -> c_int {
     status(|| {
-        require(command == FI_GETWAIT, FI_ENOSYS)?;
-        // SAFETY: this command's argument is room for a descriptor.
-        unsafe { argument.write(queue.core.descriptor().as_raw_fd()) };
+        let descriptor = queue.descriptor.as_ref().ok_or(Errno(FI_ENODATA));
+        let answer = match command {
+            FI_GETWAIT => descriptor?.0.as_raw_fd(),
+            FI_GETWAITOBJ => descriptor.map_or(FI_WAIT_NONE, |_| FI_WAIT_FD),
+            _ => return Err(Errno(FI_ENOSYS)),
+        };
+        // SAFETY: the argument of these commands is room for an `int`.
+        unsafe { argument.write(answer) };
         Ok(())
     })
 }

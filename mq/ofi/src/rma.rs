@@ -8,7 +8,7 @@ use crate::abi::*;
 use crate::boundary::*;
 use crate::endpoint::Endpoint;
 use crate::info::MAX_INJECT;
-use crate::one_sided::Call;
+use crate::one_sided::{Call, Notice};
 
 pub const CALLS: fi_ops_rma = fi_ops_rma {
     read: contiguous::<FI_READ> as _,
@@ -18,22 +18,40 @@ pub const CALLS: fi_ops_rma = fi_ops_rma {
     writev: vector::<FI_WRITE> as _,
     writemsg: message::<FI_WRITE> as _,
     inject: inject as _,
-    ..fi_ops_rma::refusing::<FI_ENOSYS>()
+    writedata: write_data as _,
+    injectdata: inject_data as _,
+    size: size_of::<fi_ops_rma>(),
 };
 
 unsafe extern "C" fn contiguous<const DIRECTION: u64>(
     endpoint: &Endpoint,
     buffer: *mut u8,
     length: usize,
-    descriptor: Unused,
+    _: Unused,
     peer: u64,
     address: u64,
     key: u64,
     context: Context,
 ) -> isize {
-    let piece = iovec { iov_base: buffer.cast(), iov_len: length };
+    let call = Call::new(peer, context);
     // SAFETY: the buffer is lent until the operation completes.
-    unsafe { vector::<DIRECTION>(endpoint, &piece, descriptor, 1, peer, address, key, context) }
+    unsafe { whole(endpoint, DIRECTION, (buffer, length), (address, key), call, None) }
+}
+
+unsafe extern "C" fn write_data(
+    endpoint: &Endpoint,
+    buffer: *mut u8,
+    length: usize,
+    _: Unused,
+    data: u64,
+    peer: u64,
+    address: u64,
+    key: u64,
+    context: Context,
+) -> isize {
+    let call = Call::new(peer, context);
+    // SAFETY: the buffer is lent until the operation completes.
+    unsafe { whole(endpoint, FI_WRITE, (buffer, length), (address, key), call, Some(data)) }
 }
 
 unsafe extern "C" fn vector<const DIRECTION: u64>(
@@ -50,7 +68,7 @@ unsafe extern "C" fn vector<const DIRECTION: u64>(
     status(|| unsafe {
         let local = pieces(first, count)?;
         let remote = fi_rma_iov { addr: address, len: total(local), key };
-        transfer(endpoint, DIRECTION, local, &[remote], Call::new(peer, context))
+        transfer(endpoint, DIRECTION, local, &[remote], Call::new(peer, context), None)
     })
 }
 
@@ -63,13 +81,10 @@ unsafe extern "C" fn message<const DIRECTION: u64>(
     status(|| unsafe {
         let local = pieces(message.msg_iov, message.iov_count)?;
         let remote = pieces(message.rma_iov, message.rma_iov_count)?;
-        transfer(
-            endpoint,
-            DIRECTION,
-            local,
-            remote,
-            Call::with_flags(message.addr, message.context, flags)?,
-        )
+        let data =
+            (DIRECTION == FI_WRITE && flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
+        let call = Call::with_flags(message.addr, message.context, flags & !FI_REMOTE_CQ_DATA)?;
+        transfer(endpoint, DIRECTION, local, remote, call, data)
     })
 }
 
@@ -82,11 +97,38 @@ unsafe extern "C" fn inject(
     key: u64,
 ) -> isize {
     // SAFETY: a write this short is done with its buffer when it has started.
-    status(|| unsafe {
-        let local = iovec { iov_base: buffer.cast(), iov_len: length };
-        let remote = fi_rma_iov { addr: address, len: length, key };
-        transfer(endpoint, FI_WRITE, &[local], &[remote], Call::injected(peer))
-    })
+    unsafe {
+        whole(endpoint, FI_WRITE, (buffer, length), (address, key), Call::injected(peer), None)
+    }
+}
+
+unsafe extern "C" fn inject_data(
+    endpoint: &Endpoint,
+    buffer: *mut u8,
+    length: usize,
+    data: u64,
+    peer: u64,
+    address: u64,
+    key: u64,
+) -> isize {
+    let call = Call::injected(peer);
+    // SAFETY: a write this short is done with its buffer when it has started.
+    unsafe { whole(endpoint, FI_WRITE, (buffer, length), (address, key), call, Some(data)) }
+}
+
+/// A [`transfer`] of bytes that are contiguous at both ends.
+unsafe fn whole(
+    endpoint: &Endpoint,
+    direction: u64,
+    (buffer, length): (*mut u8, usize),
+    (addr, key): (u64, u64),
+    call: Call,
+    data: Option<u64>,
+) -> isize {
+    let local = [iovec { iov_base: buffer.cast(), iov_len: length }];
+    let remote = [fi_rma_iov { addr, len: length, key }];
+    // SAFETY: the caller's promise.
+    status(|| unsafe { transfer(endpoint, direction, &local, &remote, call, data) })
 }
 
 fn total(pieces: &[iovec]) -> usize {
@@ -95,14 +137,15 @@ fn total(pieces: &[iovec]) -> usize {
 
 /// # Safety
 /// The local memory is valid until the operation completes.
-#[inline(always)]
 unsafe fn transfer(
     endpoint: &Endpoint,
     direction: u64,
     local: &[iovec],
     remote: &[fi_rma_iov],
-    call: Call,
+    mut call: Call,
+    data: Option<u64>,
 ) -> Result {
+    call.notice = data.map(|data| Notice { data: data as u32, length: total(local) });
     let room = remote.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.len));
     require(total(local) <= room, FI_EINVAL)?;
     let state = &mut *endpoint.core.lock();

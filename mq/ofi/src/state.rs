@@ -1,24 +1,29 @@
-//! All that a domain keeps under its lock, and where the end of an operation is made known.
+//! All that an endpoint keeps under its lock, and where the end of an operation is made known.
 //!
 //! An operation's flags are those of its completion entry, plus `FI_COMPLETION` if success is to be
 //! reported. Failure always is.
 
-use halyard::raw::{Engine, MatchedQueue};
+use std::sync::Arc;
+
+use halyard::raw::{Engine, MatchedQueue, Shared};
 use slab::Slab;
 
 use crate::abi::*;
-use crate::address_vector::Addresses;
+use crate::address_vector::Peers;
 use crate::counter::Counts;
+use crate::entries::{Entries, Entry, Failure};
 use crate::messages::Pending;
 use crate::multi_receive::Buffers;
 use crate::one_sided::OneSided;
-use crate::queue::{Entries, Entry, Failure};
+
+/// An endpoint's state. Its queues and counters keep it alive, so they may close in any order.
+pub type Core = Arc<Shared<State>>;
 
 pub struct State {
     /// Before the engine, so that its operations end while the service thread still runs.
     pub one_sided: OneSided,
     pub engine: Engine,
-    pub addresses: Addresses,
+    pub addresses: Peers,
     /// Sends and receives that the engine has yet to complete, by the word that it was given.
     pub pending: Slab<Pending>,
     pub multi_receive: Buffers,
@@ -26,17 +31,18 @@ pub struct State {
     pub receive: Side,
     /// Whether a receive heeds its source address.
     pub directed: bool,
-    pub has_had_endpoint: bool,
-    /// By the number that each object keeps. Numbers are never reused, so a binding cannot stray.
-    pub queues: Vec<Entries>,
-    pub counters: Vec<Counts>,
+    /// Entries on their way to completion queues. Sides that share a queue share one of these.
+    pub queues: [Entries; 2],
     /// Bound counters, each with the flags of the operations that it counts.
-    pub counted: Vec<(usize, u64)>,
+    counters: Vec<(Arc<Counts>, u64)>,
+    /// The union of those flags.
+    pub counted: u64,
+    closed: bool,
 }
 
 /// The endpoint's transmit or receive context.
 pub struct Side {
-    /// The bound queue's number, or one that no queue has.
+    /// An index of `queues`, or past their end.
     pub queue: usize,
     /// The flags of calls that take none.
     pub defaults: u64,
@@ -45,7 +51,11 @@ pub struct Side {
 }
 
 impl Side {
-    pub const UNBOUND: Self = Self { queue: usize::MAX, defaults: 0, forced: 0 };
+    const UNBOUND: Self = Self { queue: usize::MAX, defaults: 0, forced: 0 };
+
+    pub fn is_bound(&self) -> bool {
+        self.queue != Self::UNBOUND.queue
+    }
 
     /// The flags of a call that has these `given`, if any.
     #[inline(always)]
@@ -59,74 +69,106 @@ impl State {
         Self {
             one_sided: OneSided::new(engine.domain()),
             engine,
-            addresses: Addresses::default(),
+            addresses: Peers::default(),
             pending: Slab::new(),
             multi_receive: Buffers::default(),
             transmit: Side::UNBOUND,
             receive: Side::UNBOUND,
             directed: false,
-            has_had_endpoint: false,
-            queues: Vec::new(),
+            queues: Default::default(),
             counters: Vec::new(),
-            counted: Vec::new(),
+            counted: 0,
+            closed: false,
         }
     }
 
+    /// Sees out what was sent. What is left ends with no completion, as libfabric has it.
+    pub fn close(&mut self) {
+        self.finish_one_sided_before_closing();
+        (self.transmit, self.receive, self.counted) = (Side::UNBOUND, Side::UNBOUND, 0);
+        if let Err(error) = self.engine.shut_down() {
+            halyard_config::warn!("{error}");
+        }
+        while self.engine.next_completion().is_some() {}
+        self.pending.clear();
+        self.closed = true;
+    }
+
+    /// Whether it has closed, and all its entries have been read.
+    pub fn is_spent(&self) -> bool {
+        self.closed && self.queues.iter().all(Entries::is_empty)
+    }
+
+    pub fn bind_counter(&mut self, counts: Arc<Counts>, events: u64) {
+        self.counted |= events;
+        self.counters.push((counts, events));
+    }
+
     /// Moves all that has completed to its queue and counter.
-    #[inline(always)]
+    #[inline(never)]
     pub fn collect(&mut self) {
         while let Some(completion) = self.engine.next_completion() {
-            self.finish_message(completion);
+            let entry = self.entry_of(&completion);
+            self.finish_message(entry, completion.outcome);
         }
-        if self.one_sided.is_busy() {
+        if self.has_one_sided_work() {
             self.collect_one_sided();
         }
     }
 
     #[inline(always)]
     pub fn succeed(&mut self, entry: Entry) {
-        self.count(entry.flags, |counts| &mut counts.done);
+        self.count(entry.flags, true);
         self.report(entry);
     }
 
     #[cold]
     pub fn fail(&mut self, entry: Entry, failure: Failure) {
-        self.count(entry.flags, |counts| &mut counts.failed);
+        self.count(entry.flags, false);
         self.report_failure(entry, failure);
     }
 
     /// Like [`State::succeed`], for what no counter counts.
     #[inline(always)]
-    pub fn report(&mut self, mut entry: Entry) {
+    pub fn report(&mut self, entry: Entry) {
         if entry.flags & FI_COMPLETION != 0
-            && let Some(queue) = self.queue_for(entry.flags)
+            && let Some(queue) = self.entries_for(entry.flags)
         {
-            entry.flags &= !FI_COMPLETION;
             queue.push(entry);
         }
     }
 
     /// Like [`State::fail`], for what no counter counts.
-    pub fn report_failure(&mut self, mut entry: Entry, failure: Failure) {
-        entry.flags &= !FI_COMPLETION;
-        if let Some(queue) = self.queue_for(entry.flags) {
+    pub fn report_failure(&mut self, entry: Entry, failure: Failure) {
+        if let Some(queue) = self.entries_for(entry.flags) {
             queue.push_failure(entry, failure);
         }
     }
 
     #[inline(always)]
-    fn queue_for(&mut self, flags: u64) -> Option<&mut Entries> {
-        let receives = flags & (FI_RECV | FI_MULTI_RECV) != 0;
-        self.queues.get_mut(if receives { self.receive.queue } else { self.transmit.queue })
+    fn entries_for(&mut self, flags: u64) -> Option<&mut Entries> {
+        let index = self.queue_for(flags);
+        self.queues.get_mut(index)
+    }
+
+    /// The index in `queues` for an entry with these flags.
+    #[inline(always)]
+    pub fn queue_for(&self, flags: u64) -> usize {
+        let inbound = flags & (FI_RECV | FI_REMOTE_WRITE) != 0;
+        if inbound { self.receive.queue } else { self.transmit.queue }
     }
 
     #[inline(always)]
-    fn count(&mut self, flags: u64, which: impl Fn(&mut Counts) -> &mut u64) {
-        for &(counter, events) in &self.counted {
-            if flags & events != 0 {
-                let count = which(&mut self.counters[counter]);
-                *count = count.wrapping_add(1);
-            }
+    pub fn count(&self, flags: u64, succeeded: bool) {
+        if flags & self.counted != 0 {
+            self.add_to_counters(flags, succeeded);
+        }
+    }
+
+    #[inline(never)]
+    fn add_to_counters(&self, flags: u64, succeeded: bool) {
+        for (counts, _) in self.counters.iter().filter(|(_, events)| flags & events != 0) {
+            counts.add(succeeded, 1);
         }
     }
 }

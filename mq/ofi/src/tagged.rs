@@ -9,8 +9,8 @@ use libc::iovec;
 use crate::abi::*;
 use crate::boundary::*;
 use crate::endpoint::Endpoint;
+use crate::entries::{Entry, Failure};
 use crate::messages::{Label, describe, gather};
-use crate::queue::{Entry, Failure};
 use crate::state::State;
 
 pub const CALLS: fi_ops_tagged = fi_ops_tagged {

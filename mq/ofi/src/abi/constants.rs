@@ -53,6 +53,7 @@ constants! {
         FI_CLASS_EP = 3,
         FI_CLASS_AV = 11,
         FI_CLASS_MR = 12,
+        FI_CLASS_EQ = 13,
         FI_CLASS_CQ = 14,
         FI_CLASS_CNTR = 15,
     }
@@ -75,6 +76,7 @@ constants! {
         FI_SETOPSFLAG = 3,
         FI_GETWAIT = 5,
         FI_ENABLE = 6,
+        FI_GETWAITOBJ = 16,
         FI_OPT_ENDPOINT = 0,
         FI_OPT_MIN_MULTI_RECV = 0,
 
@@ -126,7 +128,6 @@ constants! {
         FI_EOPBADSTATE = 258,
         FI_EAVAIL = 259,
         FI_EBADFLAGS = 260,
-        FI_EDOMAIN = 262,
         FI_ENOCQ = 263,
         FI_ETRUNC = 265,
         FI_ENOKEY = 266,

@@ -25,6 +25,7 @@ structures! {
     fid_domain { fid: fid, ops: Table<fi_ops_domain>, mr: Table<fi_ops_mr>, }
     fid_av { fid: fid, ops: Table<fi_ops_av>, }
     fid_mr { fid: fid, mem_desc: usize, key: u64, }
+    fid_eq { fid: fid, ops: Table<fi_ops_eq>, }
     fid_cq { fid: fid, ops: Table<fi_ops_cq>, }
     fid_cntr { fid: fid, ops: Table<fi_ops_cntr>, }
     fid_ep {
@@ -67,6 +68,7 @@ structures! {
         r#type: c_int, rx_ctx_bits: c_int, count: usize, ep_per_node: usize, name: *const c_char,
         map_addr: usize, flags: u64,
     }
+    fi_eq_attr { size: usize, flags: u64, wait_obj: c_int, }
     fi_cq_attr { size: usize, flags: u64, format: c_int, wait_obj: c_int, }
     fi_cntr_attr { events: c_int, wait_obj: c_int, wait_set: usize, flags: u64, }
     fi_mr_attr {
@@ -96,7 +98,7 @@ structures! {
     }
     fi_msg_rma {
         msg_iov: *const iovec, desc: Unused, iov_count: usize, addr: u64,
-        rma_iov: *const fi_rma_iov, rma_iov_count: usize, context: Context,
+        rma_iov: *const fi_rma_iov, rma_iov_count: usize, context: Context, data: u64,
     }
     fi_msg_atomic {
         msg_iov: *const fi_ioc, desc: Unused, iov_count: usize, addr: u64,

@@ -24,7 +24,7 @@ macro_rules! tables {
 }
 
 tables! {
-    fi_ops { close, bind, control, ops_open, }
+    fi_ops { close, bind, control, ops_open, tostr, ops_set, }
     fi_ops_fabric { domain, passive_ep, eq_open, wait_open, trywait, }
     fi_ops_domain {
         av_open, cq_open, endpoint, scalable_ep, cntr_open, poll_open, stx_ctx, srx_ctx,
@@ -32,6 +32,7 @@ tables! {
     }
     fi_ops_mr { reg, regv, regattr, }
     fi_ops_av { insert, insertsvc, insertsym, remove, lookup, straddr, av_set, }
+    fi_ops_eq { read, readerr, write, sread, strerror, }
     fi_ops_cq { read, readfrom, readerr, sread, sreadfrom, signal, strerror, }
     fi_ops_cntr { read, readerr, add, set, wait, adderr, seterr, }
     fi_ops_ep { cancel, getopt, setopt, tx_ctx, rx_ctx, rx_size_left, tx_size_left, }
