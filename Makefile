@@ -65,6 +65,16 @@ install-shmem-header-%:
 	$(call data,$(BUILT)/$*,include/$*)
 	mkdir -p "$(ROOT)/include/mpp" && ln -sf ../$* "$(ROOT)/include/mpp/"
 
+PARTS += device
+install-device:
+	$(call program,$(BUILT)/libhalyard_device.so,lib/libhalyard_device.so.0)
+	ln -sf libhalyard_device.so.0 "$(ROOT)/lib/libhalyard_device.so"
+	$(call data,mq/capi/include/halyard.h,include/halyard.h)
+	$(call data,gpu/device/halyard-device.pc,lib/pkgconfig/halyard-device.pc)
+	@for file in $$(cd gpu/device && find include -type f); do \
+		$(call data,gpu/device/$$file,$$file) || exit; \
+	done
+
 build: setup-toolchain $(addprefix needs-,$(PARTS))
 	$(CARGO) build --profile $(PROFILE) $(addprefix -p halyard-,$(PARTS))
 

@@ -55,6 +55,17 @@ settings! {
     /// Whether local peers map each other's allocated regions for one-sided operations.
     one_sided_map: bool = "yes", Flag;
 
+    /// The routes by which CUDA kernels may reach other ranks. The fastest that works is used.
+    device_routes: Vec<String> = "direct,mlx5,proxy", Words;
+    /// How long a wait in a kernel lasts, unless the call has a limit of its own.
+    device_timeout: Duration = "60s", Time;
+    /// Whether kernels order their accesses for the whole system even when all ranks share one GPU.
+    device_system_scope: bool = "no", Flag;
+    /// The 16-byte slots in each context's ring to the proxy.
+    device_ring_slots: usize = "16384", PowerOfTwo(Count(16..=M));
+    /// How long the proxy polls with nothing to do before it naps, for up to 1 ms at a time.
+    device_proxy_spin: Duration = "100ms", Time;
+
     /// How long a peer's machine may stay silent before the peer counts as lost. A peer that is only
     /// busy is not silent.
     link_timeout: Duration = "30s", Time;
