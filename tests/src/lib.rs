@@ -6,6 +6,7 @@ mod mpi;
 mod places;
 mod process;
 mod roles;
+pub mod standin;
 mod stats;
 pub mod workloads;
 
