@@ -13,7 +13,7 @@ ROOT = $(DESTDIR)$(PREFIX)
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build install stage run test bench clean
+.PHONY: build install stage run test bench gpu-kit clean
 
 # $(call program,FILE,PLACE) and $(call data,FILE,PLACE) put a file at that place in the tree.
 # The rename keeps a job that starts meanwhile from loading half a library.
@@ -123,6 +123,20 @@ run: setup-openmpi stage
 # ARGS picks what to measure; ARGS=--help says how.
 bench: setup-openmpi setup-ompi5 setup-mpich setup-impi setup-netpipe stage
 	$(CARGO) run --quiet -p halyard-compare -- --output "$(TARGET)/bench" $(ARGS)
+
+# The GPU kit. Its part `x` is a rule `kit-x` that fills $(KIT)/x, with a script `run` that sources
+# tools/kit/common.sh. Programs there find the install tree in $(KIT)/halyard.
+
+KIT ?= $(TARGET)/gpu-kit
+
+gpu-kit: stage
+	rm -rf $(addprefix "$(KIT)"/,halyard $(KITS))
+	install -D -t "$(KIT)" tools/kit/run tools/kit/common.sh
+	cp -a "$(STAGE)" "$(KIT)/halyard"
+	find "$(KIT)/halyard" -name '*.a' -delete
+	find "$(KIT)/halyard" -type f \( -name '*.so*' -o -name halyard \) -exec strip {} +
+	@for part in $(KITS); do mkdir "$(KIT)/$$part" && $(MAKE) kit-$$part || exit; done
+	@du -sh "$(KIT)"
 
 clean:
 	$(CARGO) clean
