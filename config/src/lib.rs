@@ -15,6 +15,7 @@ mod error;
 mod kind;
 mod layers;
 pub mod log;
+pub mod mlx5;
 mod row;
 mod table;
 

@@ -13,6 +13,7 @@ use crate::kind::{
     Choice, Count, Flag, K, M, Optional, Path, Ports, PowerOfTwo, Size, Time, Words,
 };
 use crate::log::Level;
+use crate::mlx5::{Mapping, Side, Transport};
 use crate::row::settings;
 
 settings! {
@@ -106,6 +107,31 @@ settings! {
     rdma_retries: usize = "7", Count(0..=7);
     /// The most memory that stays registered between transfers. 0 turns the cache off.
     rdma_cache_bytes: usize = "4G", Size(0..=usize::MAX);
+
+    /// How kernels reach peers through `mlx5`: `rc` has queues for each rank, and `dc` has queues
+    /// that reach any. `auto` takes `dc` for large jobs.
+    mlx5_transport: Transport = "auto", Choice(Transport::NAMES);
+    /// Where the work queues, completions and doorbell records of kernels are. `auto` tries the GPU first.
+    mlx5_placement: Side = "auto", Choice(Side::NAMES);
+    /// Who rings the NIC's doorbell for a kernel. `auto` tries the GPU first, and then a host thread.
+    mlx5_doorbell: Side = "auto", Choice(Side::NAMES);
+    /// The 64-byte blocks in each of those work queues.
+    mlx5_depth: usize = "1024", PowerOfTwo(Count(256..=32768));
+    /// The queues that a context's posters share: for each rank with `rc`, and in all with `dc`.
+    mlx5_shared_queues: usize = "1", Count(1..=128);
+    /// Further queues, each of which serves only one of the first blocks, SMs or warps.
+    mlx5_exclusive_queues: usize = "0", Count(0..=255);
+    /// What decides which of those queues a thread posts to.
+    mlx5_mapping: Mapping = "block", Choice(Mapping::NAMES);
+    /// The NICs over which a rank spreads those queues.
+    mlx5_nics: usize = "1", Count(1..=8);
+    /// The most of a window that is registered in one piece.
+    mlx5_chunk: usize = "1G", PowerOfTwo(Size(64 * K..=1024 * M));
+    /// Whether kernels always have the NIC flush its writes before they read them. Otherwise they do
+    /// so only on a GPU that needs it.
+    mlx5_always_dump: bool = "no", Flag;
+    /// How long the put that checks a new queue may take.
+    mlx5_check_timeout: Duration = "5s", Time;
 }
 
 /// The lock around an endpoint that threads may share.

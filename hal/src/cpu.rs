@@ -125,6 +125,33 @@ pub fn ticks() -> u64 {
     }
 }
 
+/// Orders earlier accesses before later ones as a device sees them, and pushes out stores to
+/// write-combining registers. Without it a NIC could hear a doorbell before it can read the request.
+#[inline(always)]
+pub fn device_barrier() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a fence has no operands.
+    unsafe {
+        std::arch::asm!("sfence", options(nostack, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("dsb sy", options(nostack, preserves_flags));
+    }
+}
+
+/// Keeps later loads behind the one that saw a device's flag, so that they see the device's data.
+#[inline(always)]
+pub fn device_read_barrier() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::Acquire);
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a fence has no operands.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+}
+
 const MEMBARRIER_GLOBAL_EXPEDITED: libc::c_int = 1 << 1;
 const MEMBARRIER_REGISTER_GLOBAL_EXPEDITED: libc::c_int = 1 << 2;
 

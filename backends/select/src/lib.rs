@@ -4,6 +4,7 @@
 
 mod open;
 mod plugins;
+mod queues;
 
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
@@ -19,6 +20,7 @@ use halyard_tcp::Tcp;
 
 use open::Shortfall;
 pub use plugins::load as load_plugin;
+pub use queues::{examine_queues, open_queues};
 
 /// One open backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

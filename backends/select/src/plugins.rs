@@ -50,19 +50,25 @@ fn install_prefix() -> Option<PathBuf> {
 
 /// Opens the plugin in `file`. [`ErrorKind::Invalid`] means that the file is no good.
 pub fn load(file: &Path, settings: &Settings) -> Result<Plugin> {
+    // SAFETY: the symbol is the plugin's table.
+    let opened = unsafe { Plugin::open(symbol(file, Table::SYMBOL)?, settings) };
+    opened.map_err(|error| match error.kind() {
+        ErrorKind::Invalid => invalid(file, error),
+        _ => error,
+    })
+}
+
+/// The address of `name` in the plugin in `file`, which stays loaded.
+pub(crate) fn symbol<T>(file: &Path, name: &CStr) -> Result<*const T> {
     let broken = |cause| Error::new(ErrorKind::Invalid, cause);
     check_whole(file)?;
     halyard_cuda::plugin::serve();
     // SAFETY: a file in a plugin directory is trusted as the program is, and the library is leaked.
     unsafe {
         let library = Library::open(Some(file), RTLD_NOW | RTLD_LOCAL).map_err(broken)?;
-        let table =
-            *library.get::<*const Table>(Table::SYMBOL.to_bytes_with_nul()).map_err(broken)?;
+        let address = *library.get::<*const T>(name.to_bytes_with_nul()).map_err(broken)?;
         library.into_raw();
-        Plugin::open(table, settings).map_err(|error| match error.kind() {
-            ErrorKind::Invalid => invalid(file, error),
-            _ => error,
-        })
+        Ok(address)
     }
 }
 

@@ -53,7 +53,7 @@ unsafe fn enter<B, T>(instance: Instance, call: impl FnOnce(&mut Guest<B>) -> T)
 }
 
 /// Stores a result in the one of its two places that it belongs in.
-fn settle<T>(result: Option<Result<T>>, value: &mut T, fault: &mut Fault) -> bool {
+pub(super) fn settle<T>(result: Option<Result<T>>, value: &mut T, fault: &mut Fault) -> bool {
     let result = result.unwrap_or_else(|| Err(panicked()));
     result.map(|result| *value = result).map_err(|error| *fault = error.into()).is_ok()
 }
@@ -86,18 +86,25 @@ impl Table {
     }
 }
 
+/// Takes over the log and the GPU services of the host, and gives its settings.
+pub(super) unsafe fn adopt(host: &Host<'_>) -> Settings {
+    let write = host.log;
+    log::redirect(move |level, message| write(level as u8, message.as_bytes().into()));
+    host.gpu.into_iter().for_each(crate::gpu::install);
+    let mut settings = Settings::default();
+    // SAFETY: the module's rule.
+    for setting in unsafe { std::slice::from_raw_parts(host.settings, host.setting_count) } {
+        // A newer host has settings that this plugin has never heard of.
+        _ = settings.set(&text(setting.name), &text(setting.value));
+    }
+    log::set_level(settings.log);
+    settings
+}
+
 unsafe extern "C" fn open<B: Backend>(host: &Host<'_>, fault: &mut Fault) -> Instance {
     let make = || {
-        let write = host.log;
-        log::redirect(move |level, message| write(level as u8, message.as_bytes().into()));
-        host.gpu.into_iter().for_each(crate::gpu::install);
-        let mut settings = Settings::default();
         // SAFETY: the module's rule.
-        for setting in unsafe { std::slice::from_raw_parts(host.settings, host.setting_count) } {
-            // A newer host has settings that this plugin has never heard of.
-            _ = settings.set(&text(setting.name), &text(setting.value));
-        }
-        log::set_level(settings.log);
+        let settings = unsafe { adopt(host) };
         let backend = B::open(&settings)?;
         debug!("opened the plugin {}", std::any::type_name::<B>());
         let guest = Guest { card: backend.card(), backend, attached: Vec::new(), panicked: false };

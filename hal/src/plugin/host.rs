@@ -29,24 +29,27 @@ pub struct Plugin {
 // SAFETY: the table promises that an instance may move between threads.
 unsafe impl Send for Plugin {}
 
-impl Plugin {
-    /// Makes an instance, unless the table is of another version.
-    ///
-    /// # Safety
-    /// `table` is a plugin's [`Table::SYMBOL`], in a library that is never unloaded.
-    pub unsafe fn open(table: *const Table, settings: &Settings) -> Result<Self> {
-        // SAFETY: a table of any version starts with these two words.
-        let [version, size] = unsafe { table.cast::<[u32; 2]>().read() };
-        if version != Table::VERSION || (size as usize) < size_of::<Table>() {
-            let (ours, our_size) = (Table::VERSION, size_of::<Table>());
-            let why = format_args!(
-                "its table is version {version} with {size} bytes, and this Halyard needs \
-                 version {ours} with {our_size}; rebuild the plugin"
-            );
-            return Err(Error::new(ErrorKind::Invalid, why));
-        }
-        // SAFETY: it is a table of our version.
-        let table = unsafe { &*table };
+/// A plugin's table, unless it is of another version than `ours`.
+///
+/// # Safety
+/// `table` is some version of `T`, in a library that is never unloaded.
+pub(super) unsafe fn checked<T>(table: *const T, ours: u32) -> Result<&'static T> {
+    // SAFETY: a table of any version starts with these two words.
+    let ([version, size], our_size) = (unsafe { table.cast::<[u32; 2]>().read() }, size_of::<T>());
+    if version != ours || (size as usize) < our_size {
+        let why = format_args!(
+            "its table is version {version} with {size} bytes, and this Halyard needs \
+             version {ours} with {our_size}; rebuild the plugin"
+        );
+        return Err(Error::new(ErrorKind::Invalid, why));
+    }
+    // SAFETY: it is a table of our version.
+    Ok(unsafe { &*table })
+}
+
+impl Host<'_> {
+    /// Describes this process to a plugin, for the length of `call`.
+    pub(super) fn lend<T>(settings: &Settings, call: impl FnOnce(&Host<'_>) -> T) -> T {
         let entries = settings.entries();
         let rows = entries.iter().map(|entry| Setting {
             name: entry.name.as_bytes().into(),
@@ -54,11 +57,22 @@ impl Plugin {
         });
         let rows: Vec<_> = rows.collect();
         let (settings, gpu) = (rows.as_ptr(), crate::gpu::services());
-        let host = Host { settings, setting_count: rows.len(), log: write_log, gpu };
+        call(&Host { settings, setting_count: rows.len(), log: write_log, gpu })
+    }
+}
+
+impl Plugin {
+    /// Makes an instance, unless the table is of another version.
+    ///
+    /// # Safety
+    /// `table` is a plugin's [`Table::SYMBOL`], in a library that is never unloaded.
+    pub unsafe fn open(table: *const Table, settings: &Settings) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let table = unsafe { checked(table, Table::VERSION) }?;
         let mut instance = std::ptr::null_mut();
         fallible(|fault| {
-            // SAFETY: the rows outlive the call.
-            instance = unsafe { (table.open)(&host, fault) };
+            // SAFETY: the module's rule.
+            instance = Host::lend(settings, |host| unsafe { (table.open)(host, fault) });
             !instance.is_null()
         })?;
         let mut this = Self { table, instance, card: Card::default() };
@@ -92,7 +106,7 @@ extern "C" fn write_log(level: u8, message: Payload<'_>) {
     }
 }
 
-fn fallible(call: impl FnOnce(&mut Fault) -> bool) -> Result<()> {
+pub(super) fn fallible(call: impl FnOnce(&mut Fault) -> bool) -> Result<()> {
     let mut fault = Fault::BLANK;
     if call(&mut fault) { Ok(()) } else { Err((&fault).into()) }
 }

@@ -6,6 +6,7 @@
 
 mod guest;
 mod host;
+pub mod queues;
 mod table;
 
 pub use guest::Backend;
