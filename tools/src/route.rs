@@ -105,7 +105,14 @@ fn provider(mpi: &Mpi, libraries: &Path) -> Result<Vec<(&'static str, String)>> 
         Family::OpenMpi { major: ..5 } => {
             settings(&tagged_layer, &[("OMPI_MCA_osc", "sm,pt2pt"), ("OMPI_MCA_btl", "self")])
         }
-        Family::OpenMpi { .. } => settings(&tagged_layer, &[("OMPI_MCA_osc", "^ucx")]),
+        Family::OpenMpi { .. } => {
+            // Open MPI 5 hands libfabric every integer as unsigned, so a minimum or maximum of
+            // negative ones would be wrong if it were left to the provider's atomics.
+            let own_arithmetic = ("OMPI_MCA_osc_rdma_acc_use_amo", "0");
+            let one_sided =
+                [("OMPI_MCA_osc", "^ucx"), ("OMPI_MCA_btl", "self,ofi"), own_arithmetic];
+            settings(&tagged_layer, &one_sided)
+        }
         // These two keep local ranks on their own shared memory unless told that none is local.
         Family::Mpich => {
             settings(&[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")], &[])

@@ -1,15 +1,15 @@
-//! The calls of `fi_atomic(3)`, for the types and operations that the engine has. Each element is
-//! one of its atomics.
+//! The calls of `fi_atomic(3)`, on words of 32 and 64 bits. Each element is one of the engine's
+//! atomics, or else a loop of compare-swaps.
 
 use std::ffi::c_int;
 use std::{iter, ptr};
 
-use halyard::one_sided::{Atomic, Location, Word};
+use halyard::one_sided::{self, Atomic, Location, Word};
 
 use crate::abi::*;
 use crate::boundary::*;
 use crate::endpoint::Endpoint;
-use crate::one_sided::Call;
+use crate::one_sided::{Call, Started};
 
 /// The most elements in one call.
 const MAX_COUNT: usize = 256;
@@ -48,6 +48,8 @@ fn width(family: u64, datatype: c_int, operation: c_int) -> Result<usize> {
     let offered = match (family, operation) {
         (PLAIN | FETCH, FI_ATOMIC_WRITE) | (FETCH, FI_ATOMIC_READ) => true,
         (PLAIN | FETCH, FI_SUM | FI_BOR | FI_BAND | FI_BXOR) | (COMPARE, FI_CSWAP) => integer,
+        // Open MPI uses these without asking whether they are offered.
+        (PLAIN | FETCH, FI_MIN | FI_MAX | FI_LOR | FI_LAND | FI_LXOR) => integer,
         _ => false,
     };
     match datatype {
@@ -157,31 +159,33 @@ impl Arrays<'_> {
         // SAFETY: the caller's promise, and each array that the operation uses is long enough.
         unsafe {
             match width {
-                4 => self.start_words::<u32>(endpoint, remote, operation, call),
-                _ => self.start_words::<u64>(endpoint, remote, operation, call),
+                4 => self.start_words::<u32>(endpoint, remote, (datatype, operation), call),
+                _ => self.start_words::<u64>(endpoint, remote, (datatype, operation), call),
             }
         }
     }
 
-    unsafe fn start_words<W: Word>(
+    unsafe fn start_words<W: Word + Eq + From<bool>>(
         self,
         endpoint: &Endpoint,
         remote: &[fi_rma_ioc],
-        operation: c_int,
+        (datatype, operation): (c_int, c_int),
         call: Call,
     ) -> Result {
         let places = remote.iter().flat_map(|piece| {
             let at = |index| piece.addr.wrapping_add((index * size_of::<W>()) as u64);
             (0..piece.count).map(move |index| (piece.key, at(index)))
         });
-        let local = each::<W>(self.operands).zip(each::<W>(self.expected)).zip(each(self.results));
+        let local =
+            each::<W>(self.operands).zip(each::<W>(self.expected)).zip(each::<W>(self.results));
         let parts = places.zip(local).take(self.count(operation));
         let kind = FI_ATOMIC | if self.family == PLAIN { FI_WRITE } else { FI_READ };
         let state = &mut *endpoint.core.lock();
         // SAFETY: the caller's promise.
         state.start_one_sided(call, kind, parts, |context, peer, part, notify| unsafe {
             let ((key, address), ((operand, expected), result)) = part;
-            let operand = || operand.read_unaligned();
+            let (place, operand) =
+                (Location::bare(peer, key, address), || operand.read_unaligned());
             let atomic = match operation {
                 FI_ATOMIC_READ => Atomic::Load,
                 FI_ATOMIC_WRITE => Atomic::Swap(operand()),
@@ -189,10 +193,51 @@ impl Arrays<'_> {
                 FI_BOR => Atomic::Or(operand()),
                 FI_BAND => Atomic::And(operand()),
                 FI_BXOR => Atomic::Xor(operand()),
-                _ => Atomic::CompareSwap { expected: expected.read_unaligned(), new: operand() },
+                FI_CSWAP => {
+                    Atomic::CompareSwap { expected: expected.read_unaligned(), new: operand() }
+                }
+                _ => {
+                    let change = |word| combine(datatype, operation, word, operand());
+                    let earlier = update(context, place, change)?;
+                    if !result.is_null() {
+                        result.write_unaligned(earlier);
+                    }
+                    return Ok(Started::Finished);
+                }
             };
-            context.start_atomic(Location::bare(peer, key, address), atomic, result, notify)
+            context.start_atomic(place, atomic, result, notify).map(|()| Started::Pending)
         })
+    }
+}
+
+/// What one of the operations that the engine lacks leaves in `word`.
+fn combine<W: Word + From<bool>>(datatype: c_int, operation: c_int, word: W, operand: W) -> W {
+    // With the sign bit flipped, signed numbers are in the order of unsigned ones.
+    let sign = u64::from(matches!(datatype, FI_INT32 | FI_INT64)) << (8 * size_of::<W>() - 1);
+    let (left, right): (u64, u64) = (word.into(), operand.into());
+    match operation {
+        FI_LOR => (left != 0 || right != 0).into(),
+        FI_LAND => (left != 0 && right != 0).into(),
+        FI_LXOR => ((left != 0) != (right != 0)).into(),
+        _ if (left ^ sign < right ^ sign) == (operation == FI_MIN) => word,
+        _ => operand,
+    }
+}
+
+/// Applies `change` atomically, and returns the word's earlier value. It waits for the peer's service
+/// thread, so that no later atomic can overtake a retry.
+fn update<W: Word + Eq>(
+    context: &mut one_sided::Context,
+    place: Location<'_>,
+    change: impl Fn(W) -> W,
+) -> halyard::Result<W> {
+    let mut expected = W::default();
+    loop {
+        let swap = Atomic::CompareSwap { expected, new: change(expected) };
+        match context.fetch_atomic(place, swap)? {
+            seen if seen == expected => return Ok(seen),
+            seen => expected = seen,
+        }
     }
 }
 

@@ -38,6 +38,13 @@ pub struct Notice {
     pub length: usize,
 }
 
+/// How far a part of an operation got in the call that started it.
+pub enum Started {
+    /// The engine will report its end.
+    Pending,
+    Finished,
+}
+
 /// What every one-sided call has.
 #[derive(Clone, Copy)]
 pub struct Call {
@@ -84,7 +91,7 @@ impl State {
         call: Call,
         kind: u64,
         mut parts: impl Iterator<Item = Part>,
-        start: impl Fn(&mut one_sided::Context, Peer, Part, Notify) -> halyard::Result<()>,
+        start: impl Fn(&mut one_sided::Context, Peer, Part, Notify) -> halyard::Result<Started>,
     ) -> Result {
         let peer = self.addresses.peer(call.peer)?;
         let reported =
@@ -92,8 +99,10 @@ impl State {
         let OneSided { context, operations } = &mut self.one_sided;
         let context = context.as_mut().ok_or(Errno(FI_EOPBADSTATE))?;
         let (notify, mut parts_left) = (Notify::completion(operations.vacant_key() as u64), 0);
-        let started =
-            parts.try_for_each(|part| start(context, peer, part, notify).map(|()| parts_left += 1));
+        let started = parts.try_for_each(|part| {
+            let started = start(context, peer, part, notify);
+            started.map(|it| parts_left += usize::from(matches!(it, Started::Pending)))
+        });
         let (flags, failure) = (kind | reported, started.err());
         let Call { context, notice, .. } = call;
         let operation = Operation { context, flags, notice, peer, parts_left, failure };

@@ -8,7 +8,7 @@ use crate::abi::*;
 use crate::boundary::*;
 use crate::endpoint::Endpoint;
 use crate::info::MAX_INJECT;
-use crate::one_sided::{Call, Notice};
+use crate::one_sided::{Call, Notice, Started};
 
 pub const CALLS: fi_ops_rma = fi_ops_rma {
     read: contiguous::<FI_READ> as _,
@@ -158,12 +158,13 @@ unsafe fn transfer(
         |context, peer, (span, key, address), notify| {
             let place = Location::bare(peer, key, address);
             // SAFETY: the caller's promise.
-            unsafe {
+            let started = unsafe {
                 match direction {
                     FI_WRITE => context.start_put(place, span, notify),
                     _ => context.start_get(place, span, notify),
                 }
-            }
+            };
+            started.map(|()| Started::Pending)
         },
     )
 }
