@@ -1,7 +1,9 @@
 //! The `mpi` suite: unmodified MPIs, and C programs, over the installed tree.
 
 mod capi;
+mod clients;
 mod exec;
+mod provider;
 
 use std::path::Path;
 use std::process::Command;
