@@ -43,7 +43,7 @@ settings! {
     unexpected_headers: usize = "262144", Count(1..=usize::MAX);
 
     /// The longest message that `shm` sends without waiting for its receive.
-    shm_eager_limit: usize = "32K", Size(0..=8 * M);
+    shm_eager_limit: usize = "128K", Size(0..=8 * M);
     /// How many of its busiest senders an endpoint gives a ring of their own.
     shm_rings: usize = "6", Count(0..=64);
     /// Messages that one `shm` ring holds.

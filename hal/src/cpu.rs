@@ -108,21 +108,17 @@ pub fn prefetch_for_write<T>(address: *const T) {
     }
 }
 
-/// A counter that rises at a steady, unstated rate, for comparing short spans of time.
-#[inline]
-pub fn ticks() -> u64 {
+/// Whether [`copy_streaming`] is known to beat ordinary stores when the reader shares no cache
+/// with us. It does on AMD's processors.
+pub fn streams_past_distant_caches() -> bool {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: reading the time-stamp counter has no side effect.
-    unsafe {
-        std::arch::x86_64::_rdtsc()
+    {
+        // Asked once, since a hypervisor traps the instruction.
+        static AMD: OnceLock<bool> = OnceLock::new();
+        *AMD.get_or_init(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth")
     }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: Linux lets programs read the virtual counter.
-    unsafe {
-        let ticks: u64;
-        std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nomem, nostack));
-        ticks
-    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// Orders earlier accesses before later ones as a device sees them, and pushes out stores to

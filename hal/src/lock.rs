@@ -207,21 +207,24 @@ impl AnyLock {
     }
 }
 
-/// Tests for "none" first: that is the policy of programs that count nanoseconds.
+/// Only "none" is inlined: that is the policy of programs that count nanoseconds.
 macro_rules! with_policy {
     ($any:expr, $lock:ident => $call:expr) => {
-        if let Policy::None($lock) = &$any.0 {
-            $call
-        } else {
-            hint::black_box(());
-            match &$any.0 {
+        match &$any.0 {
+            Policy::None($lock) => $call,
+            policy => out_of_line(move || match policy {
                 Policy::None($lock) => $call,
                 Policy::Spin($lock) => $call,
                 Policy::Sleep($lock) => $call,
                 Policy::Debug($lock) => $call,
-            }
+            }),
         }
     };
+}
+
+#[inline(never)]
+fn out_of_line<R>(call: impl FnOnce() -> R) -> R {
+    call()
 }
 
 // SAFETY: each method forwards to one lock, which never changes.

@@ -30,16 +30,27 @@ impl Inbound {
         Self { lent, inbox: Consumer::new(mailbox.ring(INBOX)), mailbox }
     }
 
-    /// Delivers a batch from each ring, and says whether there was any. `room_made` hears of each
-    /// sender whose own ring has gained room.
+    /// Delivers a batch from each ring, and says whether there was any. `heard` is told of each
+    /// sender whose batch starts with a one-line frame, before that is delivered, and `room_made` of
+    /// each whose own ring has gained room.
     #[inline(always)]
-    pub fn poll(&mut self, sink: &mut impl Sink, mut room_made: impl FnMut(Peer)) -> bool {
+    pub fn poll(
+        &mut self,
+        sink: &mut impl Sink,
+        heard: impl Fn(Peer),
+        room_made: impl Fn(Peer),
+    ) -> bool {
         let mut any = false;
         // A pause ends one ring's batch, not the round: a busy ring must not starve the others.
         for ring in &mut self.lent {
+            ring.consumer.fetch_likely_payload();
+            let Some(first) = ring.consumer.peek() else { continue };
+            any = true;
+            if first.is_inline() {
+                heard(ring.sender);
+            }
             for _ in 0..BATCH {
                 let Some(flow) = ring.deliver(sink) else { break };
-                any = true;
                 if ring.consumer.report_if_due() {
                     room_made(ring.sender);
                 }
@@ -126,7 +137,11 @@ impl LentRing {
     #[inline(always)]
     fn deliver(&mut self, sink: &mut impl Sink) -> Option<Flow> {
         let (control, sender) = (self.consumer.peek()?, self.sender);
-        Some(self.consumer.pop(control, |header, payload| deliver(sink, sender, header, payload)))
+        Some(self.consumer.pop(
+            control,
+            #[inline(always)]
+            |header, payload| deliver(sink, sender, header, payload),
+        ))
     }
 
     #[inline(never)]

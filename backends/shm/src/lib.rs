@@ -164,7 +164,12 @@ impl Endpoint for Shm {
             self.last_written = sent.then_some(peer);
             return sent;
         }
-        link.send_with(header, payload.len(), move |room| payload.write_to(room))
+        link.send_with(
+            header,
+            payload.len(),
+            #[inline(always)]
+            move |room| payload.write_to(room),
+        )
     }
 
     #[inline(always)]
@@ -173,12 +178,12 @@ impl Endpoint for Shm {
         if self.polls.is_multiple_of(TIDY_EVERY) {
             self.tidy(sink);
         }
-        let links = &self.links;
-        let any = self.inbound.poll(sink, |sender| {
-            if let Some(Some(link)) = links.get(sender.index()) {
-                link.wake();
-            }
-        });
+        let link = |sender: Peer| self.links.get(sender.index())?.as_deref();
+        let any = self.inbound.poll(
+            sink,
+            |sender| link(sender).into_iter().for_each(Link::expect_to_answer),
+            |sender| link(sender).into_iter().for_each(Link::wake),
+        );
         if !any
             && let Some(peer) = self.last_written
             && !self.link(peer).is_some_and(Link::take_lines_ahead)

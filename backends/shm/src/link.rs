@@ -65,6 +65,11 @@ impl Link {
             payload.len()
         });
         self.wake();
+        if self.stores.trial_is_due()
+            && let Some(producer) = self.outbound.own_ring_mut()
+        {
+            self.stores.hold_trial(|| producer.read_report());
+        }
         sent
     }
 
@@ -75,6 +80,15 @@ impl Link {
         (0..LINES_PER_POLL).all(|_| {
             self.stores.next_to_take().inspect(|&ahead| producer.take_line(ahead)).is_some()
         })
+    }
+
+    /// Starts taking the slot of our next frame from the peer, which polls it, while the caller is
+    /// still busy with the frame that it may answer.
+    #[inline(always)]
+    pub fn expect_to_answer(&self) {
+        if let Some(producer) = self.outbound.own_ring() {
+            producer.take_slot();
+        }
     }
 
     /// Wakes the peer if it sleeps.

@@ -45,6 +45,11 @@ impl Outbound {
         self.own.as_ref().map(|own| &own.producer)
     }
 
+    #[inline]
+    pub fn own_ring_mut(&mut self) -> Option<&mut Producer> {
+        self.own.as_mut().map(|own| &mut own.producer)
+    }
+
     /// As [`Producer::push`].
     #[inline(always)]
     pub fn push(

@@ -11,6 +11,11 @@ use halyard_hal::{Header, Payload, Peer, cpu};
 
 use crate::mailbox::{INLINE, Ring};
 
+/// The longest payload that a consumer fetches before it knows that it has come.
+pub const FEW_LINES: usize = 512;
+/// How many slots ahead a producer takes their lines.
+const SLOTS_AHEAD: u32 = 8;
+
 /// A position in a ring's slots and in its bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Cursor {
@@ -57,6 +62,12 @@ impl Control {
         Peer::from_number((self.0 >> 16) as u32 & Peer::LIMIT)
     }
 
+    /// Whether the whole frame lies in its slot.
+    #[inline]
+    pub fn is_inline(self) -> bool {
+        self.length() <= INLINE
+    }
+
     #[inline]
     fn length(self) -> usize {
         (self.0 >> 40) as usize
@@ -94,19 +105,29 @@ impl Producer {
         cpu::prefetch_for_write(self.ring.bytes(self.at.byte.wrapping_add(ahead as u32)).0);
     }
 
+    /// Starts taking the next slot, for writing.
+    #[inline(always)]
+    pub fn take_slot(&self) {
+        cpu::prefetch_for_write(self.ring.slot(self.at.slot));
+    }
+
     /// Whether a frame with no payload would fit.
-    #[inline]
+    #[inline(always)]
     pub fn has_slot(&mut self) -> bool {
         self.has_room(|this| this.at.slot.wrapping_sub(this.consumed.slot) < this.ring.shape.slots)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_room(&mut self, fits: impl Fn(&Self) -> bool) -> bool {
-        fits(self) || {
-            // Acquire: the consumer has finished reading what we are about to overwrite.
-            self.consumed = Cursor::unpack(self.ring.consumed().load(Acquire));
-            fits(self)
-        }
+        fits(self) || (self.read_report() && fits(self))
+    }
+
+    /// Reads the consumer's position, and says whether it has changed.
+    #[inline(always)]
+    pub fn read_report(&mut self) -> bool {
+        // Acquire: the consumer has finished reading what we are about to overwrite.
+        let consumed = Cursor::unpack(self.ring.consumed().load(Acquire));
+        std::mem::replace(&mut self.consumed, consumed) != consumed
     }
 
     /// Writes a frame whose payload `fill` supplies, or returns `false` if there is no room.
@@ -123,6 +144,8 @@ impl Producer {
         }
         let ring = self.ring;
         let slot = ring.slot(self.at.slot);
+        // Stores leave in order, so in a burst each would otherwise wait its turn for its line.
+        cpu::prefetch_for_write(ring.slot(self.at.slot.wrapping_add(SLOTS_AHEAD)));
         let length = if capacity <= INLINE {
             // SAFETY: the slot is ours until it is published, and holds `INLINE` bytes.
             fill(unsafe { slice::from_raw_parts_mut(slot.body.get().cast(), capacity) })
@@ -178,13 +201,14 @@ pub struct Consumer {
     ring: Ring,
     at: Cursor,
     reported: Cursor,
+    likely_length: u32,
 }
 
 impl Consumer {
     /// Reads from the position last reported. The caller must be the ring's only reader.
     pub fn new(ring: Ring) -> Self {
         let at = Cursor::unpack(ring.consumed().load(Relaxed));
-        Self { ring, at, reported: at }
+        Self { ring, at, reported: at, likely_length: 0 }
     }
 
     pub fn position(&self) -> Cursor {
@@ -196,6 +220,15 @@ impl Consumer {
     pub fn peek(&self) -> Option<Control> {
         let control = self.ring.slot(self.at.slot).control.load(Acquire);
         (control & 1 == self.at.stamp(&self.ring)).then_some(Control(control))
+    }
+
+    /// If the last payload was a few lines, starts fetching as many where the next would lie. They
+    /// then travel beside its slot, not after it.
+    #[inline(always)]
+    pub fn fetch_likely_payload(&self) {
+        for line in 0..self.likely_length / cpu::LINE as u32 {
+            cpu::prefetch(self.ring.bytes(self.at.byte.wrapping_add(line * cpu::LINE as u32)).0);
+        }
     }
 
     /// Passes the frame that [`Consumer::peek`] found to `read`, and moves past it. The payload is
@@ -210,8 +243,10 @@ impl Consumer {
         let words = [slot.words[0].load(Relaxed), slot.words[1].load(Relaxed)];
         let length = control.length();
         let address = if length <= INLINE {
+            self.likely_length = 0;
             Some(slot.body.get().cast::<u8>())
         } else {
+            self.likely_length = if length <= FEW_LINES { whole_lines(length) } else { 0 };
             // SAFETY: the slot is mapped. Volatile, so that the value checked is the value used.
             let start = unsafe { slot.body.get().cast::<u32>().read_volatile() };
             let (bytes, before_end) = self.ring.bytes(start);

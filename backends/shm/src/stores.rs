@@ -1,59 +1,64 @@
-//! Chooses, for each peer, how to store payloads into its ring.
+//! Copies payloads into a peer's ring, in the way that is fastest from where the two now run.
 //!
-//! An ordinary store must first take its line out of the receiver's cache, and some processors do
-//! that one line at a time: between distant cores it is ten times slower than streaming through
-//! memory. So idle polls take the next lines ahead of time, and for lines that were not taken, both
-//! ways are timed now and then. Processes move, so the answer does not stay put.
+//! An ordinary store must first take its line out of the receiver's cache. Between cores that
+//! share no cache, some processors do that ten times more slowly than they stream through memory.
+//! Processes move, and a virtual machine hides where to, so the distance is measured now and then.
+//! Where ordinary stores are used, idle polls take the next lines ahead of time.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
 
 use halyard_hal::{Payload, cpu};
 
-/// Shorter payloads are always stored in the ordinary way, and read no clock.
-const WORTH_STREAMING: usize = 512;
-/// From this length on, the fixed cost of streaming no longer matters.
-const LONG: usize = 4 << 10;
-/// The most that is timed of one payload.
-const SAMPLE: usize = 8 << 10;
+use crate::ring::FEW_LINES;
+
 /// The most that is taken ahead of time.
 const MAX_AHEAD: usize = 16 << 10;
+/// A line that takes this long to come from the peer comes from beyond our last cache.
+const FAR: Duration = Duration::from_nanos(70);
+/// Bytes written between two trials, or 64 payloads. They are closer while the answer is in doubt.
+const TRIAL_EVERY: usize = 256 << 10;
 
-#[derive(Default)]
 pub struct Stores {
+    streaming: bool,
+    /// Whether the last trial spoke against `streaming`. It takes two in a row to change it.
+    doubted: bool,
+    until_trial: usize,
     /// Bytes ahead of the ring's cursor whose lines we have asked for.
     taken: usize,
     /// How far ahead to take them: as much as was last written between two idle polls.
     wanted: usize,
     written: usize,
-    /// For payloads below [`LONG`], and for the rest.
-    trials: [Trial; 2],
 }
 
-#[derive(Default)]
-struct Trial {
-    /// Recent ticks per KiB: of ordinary stores, then of streaming ones.
-    cost: [u64; 2],
-    streaming: bool,
-    /// Copies until both ways have been timed again.
-    countdown: u64,
+impl Default for Stores {
+    fn default() -> Self {
+        let until_trial = TRIAL_EVERY / 8;
+        Self { streaming: false, doubted: false, until_trial, taken: 0, wanted: 0, written: 0 }
+    }
 }
 
 impl Stores {
     /// # Safety
-    /// `to` is aligned to a cache line, and writable for the payload's length.
+    /// `to` starts on a cache line, and is writable for the payload's length.
     #[inline]
     pub unsafe fn copy(&mut self, payload: Payload<'_>, to: *mut u8) {
-        let lines = payload.len().next_multiple_of(cpu::LINE);
-        let ours = payload.len() < WORTH_STREAMING || self.taken >= lines;
+        let (from, length) = (payload.address(), payload.len());
+        let lines = length.next_multiple_of(cpu::LINE);
         self.taken = self.taken.saturating_sub(lines);
-        self.written = self.written.saturating_add(lines);
+        let long = length > FEW_LINES;
+        if long {
+            self.until_trial = self.until_trial.saturating_sub(length.max(TRIAL_EVERY / 64));
+        }
         // SAFETY: the caller's promise.
         unsafe {
-            if ours {
-                store(false, payload, to);
+            if long && self.streaming {
+                self.wanted = 0;
+                cpu::copy_streaming(from, to, length);
             } else {
-                self.trials[usize::from(payload.len() >= LONG)].copy(payload, to);
+                self.written = self.written.saturating_add(lines);
+                cpu::copy(from, to, length);
             }
         }
     }
@@ -71,64 +76,34 @@ impl Stores {
             offset
         })
     }
-}
 
-impl Trial {
-    /// # Safety
-    /// As for [`Stores::copy`].
     #[inline]
-    unsafe fn copy(&mut self, payload: Payload<'_>, to: *mut u8) {
-        let timed = if self.countdown < 2 { payload.take(SAMPLE) } else { payload.take(0) };
-        // SAFETY: the caller's promise, and a rest starts on a line since `SAMPLE` does.
-        unsafe {
-            if !timed.is_empty() {
-                self.time(self.countdown == 0, timed, to);
-            }
-            if timed.len() < payload.len() {
-                store(self.streaming, payload.skip(timed.len()), to.add(timed.len()));
-            }
-        }
-        self.countdown -= 1;
+    pub fn trial_is_due(&self) -> bool {
+        self.until_trial == 0
     }
 
-    /// # Safety
-    /// As for [`Stores::copy`].
+    /// Times `read`, which loads a word of the peer's and says whether the peer had changed it.
+    /// If not, the line was still in our cache and tells nothing.
     #[cold]
-    unsafe fn time(&mut self, streaming: bool, payload: Payload<'_>, to: *mut u8) {
-        // The fences keep stores that are merely buffered out of, and then inside, the timing.
-        fence(SeqCst);
-        let start = cpu::ticks();
-        // SAFETY: the caller's promise.
-        unsafe { store(streaming, payload, to) };
-        fence(SeqCst);
-        let seen =
-            u64::from(cpu::ticks().wrapping_sub(start) as u32) * 1024 / payload.len() as u64 + 1;
-        let cost = &mut self.cost[usize::from(streaming)];
-        // A page fault or an interrupt may raise the estimate only so far.
-        *cost = if *cost == 0 { seen } else { seen.min(*cost * 2) };
-        if streaming {
-            let [ordinary, streamed] = self.cost;
-            // Streaming must win clearly, since it leaves the receiver to read from memory.
-            self.streaming = streamed * 3 < ordinary * 2;
-            // The further behind the loser is, the more it costs to try it.
-            self.countdown = (32 * ordinary.max(streamed) / ordinary.min(streamed).max(1)).min(256);
-            if ordinary == 0 {
-                self.countdown = 2;
-            }
+    pub fn hold_trial(&mut self, read: impl FnOnce() -> bool) {
+        self.until_trial = TRIAL_EVERY / 8;
+        if !cpu::streams_past_distant_caches() {
+            self.until_trial = usize::MAX;
+            return;
         }
-    }
-}
-
-/// # Safety
-/// As for [`Stores::copy`].
-#[inline(always)]
-unsafe fn store(streaming: bool, payload: Payload<'_>, to: *mut u8) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if streaming {
-            cpu::copy_streaming(payload.address(), to, payload.len());
+        // Our own stores drain first. The first reading brings the clock's code in, and the next
+        // two give its cost.
+        fence(SeqCst);
+        let (_, before, start, fresh, end) =
+            (Instant::now(), Instant::now(), Instant::now(), read(), Instant::now());
+        if !fresh {
+            return;
+        }
+        let far = end - start > start - before + FAR;
+        if far == self.streaming || self.doubted {
+            (self.streaming, self.doubted, self.until_trial) = (far, false, TRIAL_EVERY);
         } else {
-            cpu::copy(payload.address(), to, payload.len());
+            self.doubted = true;
         }
     }
 }

@@ -88,16 +88,16 @@ fn warm_up(mailbox: Mailbox, frames: u32) -> (Outbound, Inbound, Log) {
         (sender(mailbox, 0), Inbound::new(mailbox), Log::default());
     for number in 0..frames {
         assert!(try_send(&mut outbound, number.into()));
-        inbound.poll(&mut log, drop);
+        inbound.poll(&mut log, drop, drop);
     }
     (outbound, inbound, log)
 }
 
 /// Polls beside `senders` and after them; then each one's numbers must have come, in order.
 fn receive_from(senders: Vec<thread::JoinHandle<u64>>, mut inbound: Inbound, mut log: Log) {
-    inbound.poll(&mut log, drop);
+    inbound.poll(&mut log, drop, drop);
     let sent: Vec<_> = senders.into_iter().map(|sender| sender.join().unwrap()).collect();
-    while inbound.poll(&mut log, drop) {}
+    while inbound.poll(&mut log, drop, drop) {}
     for (received, sent) in log.0.iter().zip(sent) {
         assert_eq!(*received, (0..sent).collect::<Vec<_>>());
     }
@@ -142,7 +142,7 @@ fn sleeper_sees_the_frame_or_is_woken() {
         let sending =
             thread::spawn(move || try_send(&mut sender(mailbox, 0), 0) && mailbox.bell().answer());
         mailbox.bell().arm();
-        let seen = Inbound::new(mailbox).poll(&mut Log::default(), drop);
+        let seen = Inbound::new(mailbox).poll(&mut Log::default(), drop, drop);
         assert!(sending.join().unwrap() || seen, "a wake-up was lost");
     });
 }
@@ -165,7 +165,7 @@ fn sender_that_dies_with_the_inbox_locked_blocks_nobody() {
         inbound.reclaim(dead);
         let sent = early.join().unwrap();
         assert!(try_send(&mut sender(mailbox, 0), sent));
-        while inbound.poll(&mut log, drop) {}
+        while inbound.poll(&mut log, drop, drop) {}
         assert_eq!(log.0, [(0..=sent).collect(), vec![0]]);
     });
 }

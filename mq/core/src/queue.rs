@@ -40,13 +40,17 @@ impl<T> Queue<T> {
         (self.head, self.tail) = (0, length);
     }
 
+    /// Has `take` deal with the oldest item where it lies, and drops what it leaves.
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<T> {
+    pub fn pop_with<R>(&mut self, take: impl FnOnce(&mut Option<T>) -> Option<R>) -> Option<R> {
         if self.head == self.tail {
             return None;
         }
         let at = self.head & (self.slots.len() - 1);
         self.head += 1;
-        self.slots[at].take()
+        let slot = &mut self.slots[at];
+        let taken = take(slot);
+        *slot = None;
+        taken
     }
 }

@@ -90,10 +90,10 @@ impl<T> Slab<T> {
         self.release(index).value.take().expect(OCCUPIED)
     }
 
-    /// Removes an entry, dropping its value where it lies.
+    /// Removes an entry whose value owns nothing, with no code to move or drop it.
     #[inline(always)]
-    pub fn discard(&mut self, index: u32) {
-        self.release(index).value = None;
+    pub fn forget(&mut self, index: u32) {
+        std::mem::forget(self.release(index).value.take());
     }
 
     #[inline(always)]

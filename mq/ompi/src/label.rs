@@ -27,6 +27,12 @@ impl Label {
         Tag::wide(join(self.rank, self.tag), self.communicator)
     }
 
+    /// Whether it has no wildcard.
+    #[inline(always)]
+    pub fn is_exact(self) -> bool {
+        self.tag != ANY && self.rank != ANY
+    }
+
     #[inline(always)]
     pub fn selector(self) -> Selector {
         // Open MPI's own traffic has negative tags, which the wildcard must leave alone.

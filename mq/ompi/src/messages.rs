@@ -2,29 +2,32 @@
 
 use std::ffi::c_int;
 
-use halyard::raw::{Completion, Engine, MatchedQueue, RequestId, SendMode, Shared};
+use halyard::raw::{Engine, MatchedQueue, RequestId, SendMode, Shared};
 use halyard::{Claim, Result};
 
 use crate::data::{Convertor, Data};
 use crate::label::Label;
-use crate::operation::{Ending, Pending};
+use crate::operation::{Ended, Ending, Pending};
 use crate::process::with_engine;
 
 /// Polls that a blocking call makes before the rest of Open MPI gets a turn.
 const POLLS_PER_TURN: u32 = 32;
 
-/// Ends the operation of `first`, and of each completion behind it. Says how many there were.
-///
-/// # Safety
-/// The completion is this engine's.
+/// Takes the oldest completion, and records it in its operation.
 #[inline(always)]
-unsafe fn complete_all(shared: &Shared, first: Option<Completion>) -> c_int {
+fn next_ended(engine: &mut Engine) -> Option<Ended> {
+    // SAFETY: every context given to the engine is an operation's, which it completes once.
+    engine.read_completion(|completion| unsafe { Ended::record(completion) })
+}
+
+/// Ends `first`, and the operation of each completion behind it. Says how many there were.
+#[inline(always)]
+fn complete_all(shared: &Shared, first: Option<Ended>) -> c_int {
     let (mut next, mut count) = (first, 0);
-    while let Some(completion) = next {
-        // SAFETY: every context given to the engine is an operation's.
-        unsafe { Pending::complete(completion) };
+    while let Some(ended) = next {
+        ended.announce();
         count += 1;
-        next = shared.lock().next_completion();
+        next = next_ended(&mut shared.lock());
     }
     count
 }
@@ -37,24 +40,27 @@ unsafe fn complete_all(shared: &Shared, first: Option<Completion>) -> c_int {
 unsafe fn start(operation: Pending, post: impl FnOnce(&mut Engine) -> Result<Option<RequestId>>) {
     // SAFETY: the caller's promise. While the lock is held, no other thread can end the operation.
     unsafe {
-        with_engine(|shared| {
-            let mut engine = shared.lock();
-            match post(&mut engine) {
-                Ok(Some(request)) => {
-                    *operation.id() = request.0;
-                    let first = engine.next_completion();
-                    drop(engine);
-                    complete_all(shared, first);
-                }
-                ended => {
-                    drop(engine);
-                    match ended {
-                        Ok(_) => operation.end(Ending::Done),
-                        Err(error) => operation.fail(error),
+        with_engine(
+            #[inline(always)]
+            |shared| {
+                let mut engine = shared.lock();
+                match post(&mut engine) {
+                    Ok(Some(request)) => {
+                        *operation.id() = request.0;
+                        let first = next_ended(&mut engine);
+                        drop(engine);
+                        complete_all(shared, first);
+                    }
+                    ended => {
+                        drop(engine);
+                        match ended {
+                            Ok(_) => operation.end(Ending::Done),
+                            Err(error) => operation.fail(error),
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
     }
 }
 
@@ -93,9 +99,38 @@ unsafe extern "C" fn engine_receive(
 ) {
     // SAFETY: the header's contract.
     unsafe {
-        start(operation, |engine| {
-            engine.receive(label.selector(), data.buffer(convertor), operation.context()).map(Some)
-        });
+        // Apart, so that the masks of the usual receive are constants.
+        if convertor.is_none() && label.is_exact() {
+            receive(label, data, None, operation);
+        } else {
+            receive_any(label, data, convertor, operation);
+        }
+    }
+}
+
+/// # Safety
+/// As for `engine_receive`.
+#[inline(never)]
+unsafe fn receive_any(label: Label, data: Data, convertor: Option<Convertor>, operation: Pending) {
+    // SAFETY: the caller's promise.
+    unsafe { receive(label, data, convertor, operation) }
+}
+
+/// # Safety
+/// As for `engine_receive`.
+#[inline(always)]
+unsafe fn receive(label: Label, data: Data, convertor: Option<Convertor>, operation: Pending) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        start(
+            operation,
+            #[inline(always)]
+            |engine| {
+                engine
+                    .receive(label.selector(), data.buffer(convertor), operation.context())
+                    .map(Some)
+            },
+        );
     }
 }
 
@@ -127,7 +162,10 @@ unsafe extern "C" fn engine_probe(label: Label, claim: Option<&mut Claim>, opera
             };
             match found {
                 Ok(None) => {}
-                Ok(Some(envelope)) => operation.end_with(envelope, Ending::Done),
+                Ok(Some(envelope)) => {
+                    operation.describe(&envelope);
+                    operation.end(Ending::Done);
+                }
                 Err(error) => operation.fail(error),
             }
         });
@@ -148,7 +186,7 @@ unsafe extern "C" fn engine_cancel(operation: Pending) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn engine_progress() -> c_int {
     // SAFETY: the header's contract.
-    unsafe { with_engine(|shared| complete_all(shared, shared.poll(Engine::next_completion))) }
+    unsafe { with_engine(|shared| complete_all(shared, shared.poll(next_ended))) }
 }
 
 #[unsafe(no_mangle)]
@@ -157,7 +195,7 @@ unsafe extern "C" fn engine_await(operation: Pending) -> bool {
     unsafe {
         with_engine(|shared| {
             (0..POLLS_PER_TURN).any(|_| {
-                complete_all(shared, shared.poll(Engine::next_completion));
+                complete_all(shared, shared.poll(next_ended));
                 operation.has_ended()
             })
         })

@@ -64,31 +64,14 @@ impl Pending {
         unsafe { (*self.0).ending.load(Acquire) != Ending::Pending as u8 }
     }
 
-    /// Ends the operation that `completion` is for.
-    ///
-    /// # Safety
-    /// The completion's context came from [`Pending::context`].
-    #[inline(always)]
-    pub unsafe fn complete(completion: Completion) {
-        let this = Self(ptr::with_exposed_provenance_mut(completion.context as usize));
-        let mut envelope = completion.envelope;
-        let ending = match completion.outcome {
-            Outcome::Done => Ending::Done,
-            other => unusual(other, &mut envelope.length),
-        };
-        // SAFETY: the engine completes each operation once.
-        unsafe { this.end_with(envelope, ending) }
-    }
-
     /// # Safety
     /// The operation has not ended.
     #[inline(always)]
-    pub unsafe fn end_with(self, envelope: Envelope, ending: Ending) {
+    pub unsafe fn describe(self, envelope: &Envelope) {
         // SAFETY: the caller's promise.
         unsafe {
             (*self.0).length = envelope.length;
             (*self.0).tag_and_rank = split(envelope.tag);
-            self.end(ending);
         }
     }
 
@@ -116,17 +99,44 @@ impl Pending {
     }
 }
 
+/// An operation that the engine has completed, and whose owner does not know yet.
+pub struct Ended(Pending, Ending);
+
+impl Ended {
+    /// # Safety
+    /// The completion's context came from [`Pending::context`], and is recorded once.
+    #[inline(always)]
+    pub unsafe fn record(completion: &Completion) -> Self {
+        let pending = Pending(ptr::with_exposed_provenance_mut(completion.context as usize));
+        // SAFETY: the caller's promise.
+        unsafe {
+            pending.describe(&completion.envelope);
+            match &completion.outcome {
+                Outcome::Done => Self(pending, Ending::Done),
+                other => Self(pending, unusual(other, &mut (*pending.0).length)),
+            }
+        }
+    }
+
+    /// Call it after unlocking the engine.
+    #[inline(always)]
+    pub fn announce(self) {
+        // SAFETY: `record` was told that nobody else ends it.
+        unsafe { self.0.end(self.1) }
+    }
+}
+
 #[cold]
-fn unusual(outcome: Outcome, length: &mut usize) -> Ending {
+fn unusual(outcome: &Outcome, length: &mut usize) -> Ending {
     *length = 0;
     match outcome {
         Outcome::Truncated { received } => {
-            *length = received;
+            *length = *received;
             Ending::Truncated
         }
         Outcome::Cancelled => Ending::Cancelled,
         Outcome::Failed(error) => {
-            report(&error);
+            report(error);
             Ending::Failed
         }
         _ => Ending::Failed,

@@ -35,7 +35,10 @@ fn guard<R>(call: impl FnOnce() -> R) -> R {
 #[inline(always)]
 pub unsafe fn with_engine<R>(call: impl FnOnce(&Shared) -> R) -> R {
     // SAFETY: the caller's promise.
-    guard(|| call(unsafe { (*ENGINE.0.get()).assume_init_ref() }))
+    guard(
+        #[inline(always)]
+        || call(unsafe { (*ENGINE.0.get()).assume_init_ref() }),
+    )
 }
 
 /// Logs the cause that an MPI error code cannot carry. One lost peer fails many operations, and is

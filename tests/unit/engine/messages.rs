@@ -20,8 +20,9 @@ fn early_receives_get_messages_of_every_size_in_send_order() {
             assert_holds(&pair.sent(send), &pattern(length, length));
         }
         let counted = pair.sender.statistics();
-        assert_eq!(counted.get("backends.shm.messages_sent"), LENGTHS.len() as u64);
-        assert_eq!(counted.get("backends.shm.bytes_sent"), LENGTHS.iter().sum::<usize>() as u64);
+        let sum = |name| ["shm", "tcp"].map(|it| counted.get(&format!("backends.{it}.{name}")));
+        assert_eq!(sum("messages_sent").iter().sum::<u64>(), LENGTHS.len() as u64);
+        assert_eq!(sum("bytes_sent").iter().sum::<u64>(), LENGTHS.iter().sum::<usize>() as u64);
     });
 }
 
@@ -147,7 +148,7 @@ fn cancelled_receive_leaves_the_message_to_the_next() {
 #[test]
 fn send_cancelled_against_a_racing_receive_is_cancelled_or_delivered() {
     Pair::each(|pair| {
-        let (bytes, mut outcomes) = (pattern(0, 100_000), [0; 2]);
+        let (bytes, mut outcomes) = (pattern(0, 200_000), [0; 2]);
         for round in 0..200 {
             let send = pair.sender.start_send(pair.to, round, bytes.clone()).unwrap();
             let post =
@@ -187,6 +188,7 @@ fn inject_says_full_while_sends_queue() {
         assert!(
             pair.sender.inject(pair.to, 0, &[0; 4097]).unwrap_err().to_string().contains("4096")
         );
+        pair.flush();
     });
 }
 

@@ -16,13 +16,13 @@ type Changes = &'static [(&'static str, &'static str)];
 
 const SMALLEST: Changes = &[("SHM_RINGS", "1"), ("SHM_RING_SLOTS", "2"), ("SHM_RING_BYTES", "1K")];
 const TCP: Changes =
-    &[("BACKENDS", "self,tcp"), ("TCP_INTERFACES", "lo"), ("TCP_EAGER_LIMIT", "32K")];
+    &[("BACKENDS", "self,tcp"), ("TCP_INTERFACES", "lo"), ("TCP_EAGER_LIMIT", "128K")];
 /// Settings under which every protocol takes each of its paths.
 const VARIANTS: [Changes; 5] =
     [&[], SMALLEST, &[("SHM_CMA", "no")], &[("SHM_EAGER_LIMIT", "0")], TCP];
 /// Lengths on both sides of each threshold.
 const LENGTHS: [usize; 14] =
-    [0, 1, 8, 32, 33, 40, 41, 2048, 4096, 4097, 32 << 10, (32 << 10) + 1, 300_000, (1 << 20) + 3];
+    [0, 1, 8, 32, 33, 40, 41, 2048, 4096, 4097, 128 << 10, (128 << 10) + 1, 300_000, (1 << 20) + 3];
 
 fn builder(changes: Changes) -> Builder {
     let local = Endpoint::builder().set("BACKENDS", "self,shm");

@@ -245,6 +245,10 @@ fn messages_go_past_2_and_4_gib() {
     in_time(|| {
         let (mut outgoing, mut incoming) = (vec![0u8; HUGE[2]], vec![0u8; HUGE[2]]);
         marks(HUGE[2]).for_each(|(at, mark)| outgoing[at] = mark);
+        // A million page faults would take longer than all the copying.
+        let pages = incoming.as_mut_ptr().map_addr(|address| address.next_multiple_of(2 << 20));
+        // SAFETY: the advice changes no byte.
+        unsafe { libc::madvise(pages.cast(), HUGE[2] - (4 << 20), libc::MADV_HUGEPAGE) };
         let mut check = |receiver: &Endpoint, length| {
             assert_eq!(
                 receiver.receive(Selector::ANY, &mut incoming, DEADLINE).unwrap().length,

@@ -26,7 +26,8 @@ impl Sink for State {
                 link.traffic.received.count(length);
                 self.whole_message(Envelope::new(peer, tag, length), payload)
             }
-            _ => self.any_frame(peer, header, payload),
+            // Field by field, so that on the way above the header stays in registers.
+            _ => self.any_frame(peer, header.kind, header.words[0], header.words[1], payload),
         }
     }
 
@@ -66,13 +67,24 @@ impl State {
             self.keep_eager(key, envelope.length, payload);
             return Flow::Continue;
         };
-        let Waiting { buffer, context } = &mut self.waiting[index];
-        // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
-        unsafe { fill(buffer, 0, payload) };
-        let (context, capacity) = (*context, buffer.len());
-        self.waiting.discard(index);
-        self.complete_receive(context, envelope, capacity);
+        if let Waiting { buffer: Buffer::Span(span), context } = self.waiting[index] {
+            // SAFETY: the poster keeps the span writable.
+            unsafe { payload.copy_to_span(span) };
+            self.waiting.forget(index);
+            self.complete_receive(context, envelope, span.len());
+        } else {
+            self.unpack_whole(index, key, payload);
+        }
         self.pause_if_satisfied()
+    }
+
+    #[inline(never)]
+    fn unpack_whole(&mut self, waiting: u32, key: Key, payload: Payload<'_>) {
+        let Waiting { mut buffer, context } = self.waiting.remove(waiting);
+        // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
+        unsafe { fill(&mut buffer, 0, payload) };
+        let envelope = Envelope::new(key.source(), key.tag(), payload.len());
+        self.complete_receive(context, envelope, buffer.len());
     }
 
     /// With no receive left, a further message could only be copied aside; let it wait in the ring.
@@ -96,7 +108,15 @@ impl State {
     }
 
     #[inline(never)]
-    fn any_frame(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> Flow {
+    fn any_frame(
+        &mut self,
+        peer: Peer,
+        kind: u8,
+        low: u64,
+        high: u64,
+        payload: Payload<'_>,
+    ) -> Flow {
+        let header = Header { words: [low, high], kind };
         if self.meet(peer).is_none_or(|link| link.lost.is_some()) {
             return Flow::Continue;
         }

@@ -170,6 +170,13 @@ impl Engine {
         true
     }
 
+    /// [`MatchedQueue::next_completion`] for hot paths: `read` sees the completion where it lies.
+    /// Moving one that was just written stalls the processor for longer than matching it took.
+    #[inline(always)]
+    pub fn read_completion<R>(&mut self, read: impl FnOnce(&Completion) -> R) -> Option<R> {
+        self.state.completions.pop_with(|slot| slot.as_ref().map(read))
+    }
+
     pub(crate) fn sleeper(&self) -> &Arc<Sleeper> {
         &self.sleeper
     }
@@ -192,8 +199,10 @@ impl State {
     fn complete(&mut self, context: u64, envelope: Envelope, outcome: Outcome) {
         // Nothing to drop on unwinding, so that the outcome can stay in registers.
         let outcome = ManuallyDrop::new(outcome);
-        self.completions
-            .push_with(|| Completion::new(context, envelope, ManuallyDrop::into_inner(outcome)));
+        self.completions.push_with(
+            #[inline(always)]
+            move || Completion::new(context, envelope, ManuallyDrop::into_inner(outcome)),
+        );
     }
 }
 
@@ -216,7 +225,9 @@ impl MatchedQueue for Engine {
                 // Built again, so that on the way above its fields stay in registers.
                 self.send_in_turn(peer, tag, span.into(), mode, context)?
             }
-            packed => self.send_in_turn(peer, tag, packed, mode, context)?,
+            Buffer::Packed(packer) => {
+                self.send_in_turn(peer, tag, Buffer::Packed(packer), mode, context)?
+            }
         };
         Ok(pending.map(|handle| RequestId(handle.0 | SEND_BIT)))
     }
@@ -241,8 +252,8 @@ impl MatchedQueue for Engine {
     ) -> Result<RequestId> {
         let handle = match buffer {
             // Apart, so that a span's fields stay in registers.
-            Buffer::Span(span) => self.post_receive(selector, || span.into(), context),
-            packed => self.post_packed_receive(selector, packed, context),
+            Buffer::Span(span) => self.post_receive(selector, span, context),
+            Buffer::Packed(packer) => self.post_packed_receive(selector, packer, context),
         };
         handle.map(|handle| RequestId(handle.0))
     }
@@ -286,7 +297,7 @@ impl MatchedQueue for Engine {
 
     #[inline(always)]
     fn next_completion(&mut self) -> Option<Completion> {
-        self.state.completions.pop()
+        self.state.completions.pop_with(Option::take)
     }
 }
 

@@ -1,6 +1,8 @@
 //! A receive's life, and that of the messages which arrive before theirs.
 
-use halyard_hal::{Buffer, Claim, Envelope, Error, Outcome, Payload, Peer, Result, Selector};
+use halyard_hal::{
+    Buffer, Claim, Envelope, Error, Outcome, Packer, Payload, Peer, Result, Selector, Span,
+};
 
 use super::link::Assembling;
 use super::rendezvous::Transfer;
@@ -80,29 +82,31 @@ impl Engine {
     pub(super) fn post_receive(
         &mut self,
         selector: Selector,
-        buffer: impl FnOnce() -> Buffer,
+        span: Span,
         context: u64,
     ) -> Result<Handle> {
-        let state = &mut self.state;
-        let pattern = Pattern::new(selector);
-        if let Some(index) = state.search(selector.source, pattern)? {
-            state.unexpected.remove(index);
-            self.receive_kept(index, buffer(), context);
-            return Ok(Handle::STALE);
+        let Some(index) = self.state.take_message(selector)? else {
+            return Ok(self.state.await_message(selector, || span.into(), context));
+        };
+        if !self.state.receive_inline(index, span, context) {
+            self.receive_kept(index, span.into(), context);
         }
-        let handle = state.waiting.insert_with(|| Waiting { buffer: buffer(), context });
-        state.posted.push(handle.index(), pattern);
-        Ok(handle)
+        Ok(Handle::STALE)
     }
 
     #[inline(never)]
     pub(super) fn post_packed_receive(
         &mut self,
         selector: Selector,
-        buffer: Buffer,
+        packer: Box<dyn Packer>,
         context: u64,
     ) -> Result<Handle> {
-        self.post_receive(selector, || buffer, context)
+        let buffer = Buffer::Packed(packer);
+        let Some(index) = self.state.take_message(selector)? else {
+            return Ok(self.state.await_message(selector, || buffer, context));
+        };
+        self.receive_kept(index, buffer, context);
+        Ok(Handle::STALE)
     }
 
     /// Receives a message that has been taken out of the matcher.
@@ -141,10 +145,44 @@ impl Engine {
 }
 
 impl State {
+    /// Takes the oldest waiting message that fits out of the matcher.
+    #[inline(always)]
+    fn take_message(&mut self, selector: Selector) -> Result<Option<u32>> {
+        Ok(self.find_message(selector)?.inspect(|&index| self.unexpected.remove(index)))
+    }
+
+    #[inline(always)]
+    fn await_message(
+        &mut self,
+        selector: Selector,
+        buffer: impl FnOnce() -> Buffer,
+        context: u64,
+    ) -> Handle {
+        let handle = self.waiting.insert_with(|| Waiting { buffer: buffer(), context });
+        self.posted.push(handle.index(), Pattern::new(selector));
+        handle
+    }
+
+    /// The short way of [`Engine::receive_kept`], if the message is kept in its header.
+    #[inline(always)]
+    fn receive_inline(&mut self, index: u32, span: Span, context: u64) -> bool {
+        let Body::Inline { length, bytes } = &self.messages[index].body else { return false };
+        let payload = Payload::from(&bytes[..]).take(usize::from(*length));
+        // SAFETY: the poster keeps the span writable.
+        unsafe { payload.copy_to_span(span) };
+        let key = self.unexpected.key(index);
+        let envelope = Envelope::new(key.source(), key.tag(), payload.len());
+        self.messages.forget(index);
+        self.check_relief();
+        self.complete_receive(context, envelope, span.len());
+        true
+    }
+
     /// The oldest waiting message that fits. If there is none, sees to it that one can come.
     #[inline(always)]
-    fn search(&mut self, source: Option<Peer>, pattern: Pattern) -> Result<Option<u32>> {
-        if let Some(index) = self.unexpected.find(pattern) {
+    pub(super) fn find_message(&mut self, selector: Selector) -> Result<Option<u32>> {
+        let source = selector.source;
+        if let Some(index) = self.unexpected.find(Pattern::new(selector)) {
             return Ok(Some(index));
         }
         // Without a connection, we would not hear of the source's death.
@@ -160,10 +198,6 @@ impl State {
     #[cold]
     fn await_source(&mut self, source: Peer) -> Result<()> {
         self.dial(source)?.lost.clone().map_or(Ok(()), Err)
-    }
-
-    pub(super) fn find_message(&mut self, selector: Selector) -> Result<Option<u32>> {
-        self.search(selector.source, Pattern::new(selector))
     }
 
     #[inline]
@@ -225,12 +259,11 @@ impl State {
 
     #[inline(always)]
     pub(super) fn complete_receive(&mut self, context: u64, envelope: Envelope, capacity: usize) {
-        let truncated = Outcome::Truncated { received: capacity };
-        self.complete(
-            context,
-            envelope,
-            if envelope.length > capacity { truncated } else { Outcome::Done },
-        );
+        if envelope.length > capacity {
+            self.complete(context, envelope, Outcome::Truncated { received: capacity });
+        } else {
+            self.complete(context, envelope, Outcome::Done);
+        }
     }
 
     /// Makes a waiting receive, which the matcher has given up, one that has matched.

@@ -190,8 +190,9 @@ impl Way<'_> {
     fn send_piece(&mut self, frame: Frame, send: &mut Send, end: usize) -> Result<(), Stop> {
         let Route { lane, reach } = self.route;
         // In a few pieces, so that the receiver copies one while we copy the next.
+        let share = if end <= 4 * reach.min_piece { end / 2 } else { end / 4 };
         let piece =
-            (end / 4).next_multiple_of(reach.min_piece).clamp(reach.min_piece, reach.max_payload);
+            share.next_multiple_of(reach.min_piece).clamp(reach.min_piece, reach.max_payload);
         let mut length = piece.min(end - send.sent);
         let sent = match &mut send.buffer {
             Buffer::Span(span) => {
