@@ -204,7 +204,7 @@ int main(int argc, char **argv) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
     else
         prctl(PR_SET_PTRACER, child); /* Under Yama, a child may not read its parent otherwise. */
-    harness_main(&(struct program){rank, patterns, agree}, argc - 1, argv + 1);
+    harness_main(&(struct program){rank, patterns, agree, NULL}, argc - 1, argv + 1);
     if (rank == 0)
         wait(NULL);
     return 0;

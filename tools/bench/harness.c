@@ -36,8 +36,11 @@ static uint64_t body_word(const struct messages *messages, size_t index) {
     return messages->seed + index * 0x9e3779b97f4a7c15;
 }
 
-static struct messages prepare(const struct pattern *pattern, size_t size) {
+static struct messages prepare(const struct program *program, const struct pattern *pattern,
+                               size_t size) {
     static struct messages last;
+    if (program->incoming)
+        last.incoming = program->incoming;
     if (size < 1 || size > ARENA)
         fail("the size must be from 1 byte to 64 MiB");
     struct messages next = {
@@ -84,7 +87,7 @@ static double measure(const struct program *program, const char *name, size_t si
         pattern++;
     if (!pattern->name)
         fail("no such pattern");
-    struct messages messages = prepare(pattern, size);
+    struct messages messages = prepare(program, pattern, size);
 
     /* Finding the count that fills a slice also warms the caches and the library. */
     double slice = budget / (SLICES + 2), start, times[SLICES];

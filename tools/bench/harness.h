@@ -41,6 +41,8 @@ struct program {
     const struct pattern *patterns;
     /* Returns rank 0's value on both ranks. */
     long (*agree)(long value);
+    /* ARENA bytes for incoming messages, or null if the ordinary heap will do. */
+    unsigned char *incoming;
 };
 
 int harness_main(const struct program *program, int argc, char **argv);

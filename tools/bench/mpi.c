@@ -206,6 +206,6 @@ int main(int argc, char **argv) {
     if (ranks != 2)
         fail("it takes two ranks");
     other = 1 - rank;
-    harness_main(&(struct program){rank, patterns, agree}, argc, argv);
+    harness_main(&(struct program){rank, patterns, agree, NULL}, argc, argv);
     return MPI_Finalize();
 }

@@ -29,6 +29,7 @@ impl Case {
         match &*self.pattern {
             "rate" => (1e-6 / seconds, "M/s"),
             "bandwidth" | "both" => (self.size as f64 * 1e-9 / seconds, "GB/s"),
+            "put" | "get" | "fetch-add" => (seconds * 1e9, "ns"),
             _ => (seconds * 1e6, "us"),
         }
     }
@@ -43,6 +44,7 @@ impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.pattern {
             "posted" | "unexpected" => write!(formatter, "{} {}", self.size, self.pattern),
+            "barrier" => write!(formatter, "barrier"),
             "both" => write!(formatter, "{} both ways", bytes(self.size)),
             pattern => write!(formatter, "{} {pattern}", bytes(self.size)),
         }

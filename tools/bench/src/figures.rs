@@ -21,6 +21,7 @@ pub fn groups() -> Vec<Group> {
     let mpich = |case, target| Figure::new("ofi-mpich", case, &["mpich", "mpich-copy"], target);
     let tcp = |case, target| Figure::new("pml-tcp", case, &["tcp", "tcp5"], target);
     let flat = |pattern| Figure::new("api", case(pattern, 100_000), &["api"], 0.25).rivals_at(1000);
+    let shmem = |case, target| Figure::new("shmem", case, &["oshmem", "oshmem-basic"], target);
     let confirm = |subject, rivals| {
         [8, M].map(|size| Figure::new(subject, case("latency", size), rivals, 1.0))
     };
@@ -64,6 +65,14 @@ pub fn groups() -> Vec<Group> {
             Figure::new("pml", case("latency", 8), &["pml-shm"], 0.95),
             Figure::new("pml", case("rate", 8), &["pml-shm"], 0.95),
             Figure::new("pml", case("bandwidth", 4 * M), &["pml-shm"], 0.95),
+        ]),
+        group("shmem", "OpenSHMEM, against Open MPI 5's over UCX", vec![
+            shmem(case("put", 8), 1.5),
+            shmem(case("get", 8), 1.5),
+            shmem(case("fetch-add", 8), 1.5),
+            shmem(case("ping-pong", 8), 1.0),
+            shmem(case("barrier", 8), 1.0),
+            shmem(case("bandwidth", 4 * M), 1.0),
         ]),
         Group {
             rounds: 6,

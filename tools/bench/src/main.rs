@@ -34,7 +34,8 @@ Examples:
   halyard-compare bandwidth:64K..4M --stacks pml,pml+SHM_CMA=no,bare-attach,bare-ring")]
 struct Arguments {
     /// Groups of figures (see --list), or cases as PATTERN:SIZES [default: every group].
-    /// The patterns are latency, rate, bandwidth, both, posted and unexpected
+    /// The patterns are latency, rate, bandwidth, both, posted and unexpected; for OpenSHMEM
+    /// they are put, get, fetch-add, ping-pong, barrier and bandwidth
     what: Vec<String>,
     /// Only these stacks. For cases, the first is compared with the others, and NAME+SETTING=VALUE
     /// changes a Halyard setting or a peer's variable

@@ -59,7 +59,8 @@ impl Served {
         let socket = scratch.join("orders");
         let listener = UnixListener::bind(&socket).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let running = command.arg("--serve").arg(socket).env("HALYARD_STATS", &*scratch).start();
+        command.envs(backend.map(|_| ("HALYARD_STATS", &*scratch)));
+        let running = command.arg("--serve").arg(socket).start();
         let mut served = Self { running: Some(running), ranks: Vec::new(), scratch, backend };
 
         let start = Instant::now();

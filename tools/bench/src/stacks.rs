@@ -5,7 +5,7 @@ use std::process::Command;
 use halyard_config::Settings;
 use halyard_tests::Mpi::{Intel, Mpich, OpenMpi4, OpenMpi5};
 use halyard_tests::Via::{Ofi, Pml, Stock};
-use halyard_tests::{Job, Mpi, Via, compile, repository};
+use halyard_tests::{Job, Mpi, Via, compile, halyard, repository, staged};
 
 use crate::foreign;
 use crate::runner::{Runner, Served};
@@ -18,12 +18,14 @@ const TCP: &str = "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_in
 /// Its network layer is idle here, and this keeps that from polling sockets.
 const MPICH: &str = "UCX_TLS=self,sm";
 const INTEL: &str = "I_MPI_FABRICS=shm";
+const OSHMEM: &str = "UCX_TLS=self,sm";
 
 #[rustfmt::skip]
 pub fn all() -> Vec<Stack> {
     let mpi = |name, title, mpi, via| Stack::new(name, title, Some((mpi, via)), mpi_benchmark);
     let floor = |name, title, start| Stack::new(name, title, None, start);
     let netpipe = |name, title, mpi, via| Stack::new(name, title, Some((mpi, via)), foreign::netpipe);
+    let oshmem = |name, title| Stack::new(name, title, Some((OpenMpi5, Stock)), open_mpi_shmem).with(OSHMEM);
     let imb = |name, title, via| Stack::new(name, title, Some((Intel, via)), foreign::imb);
     vec![
         mpi("pml", "Halyard pml", OpenMpi4, Pml),
@@ -33,6 +35,7 @@ pub fn all() -> Vec<Stack> {
         mpi("ofi-mpich", "Halyard, MPICH", Mpich, Ofi),
         mpi("ofi-intel", "Halyard, Intel MPI", Intel, Ofi),
         Stack::new("api", "Halyard, Rust API", None, foreign::halyard_bench),
+        Stack::new("shmem", "Halyard OpenSHMEM", None, halyard_shmem),
 
         mpi("vader", "Open MPI 4.1 vader", OpenMpi4, Stock).with(VADER),
         mpi("sm", "Open MPI 5 sm", OpenMpi5, Stock).with(SM),
@@ -44,6 +47,8 @@ pub fn all() -> Vec<Stack> {
         mpi("intel", "Intel MPI", Intel, Stock).with(INTEL),
         mpi("tcp", "Open MPI 4.1 tcp", OpenMpi4, Stock).with(TCP),
         mpi("tcp5", "Open MPI 5 tcp", OpenMpi5, Stock).with(TCP),
+        oshmem("oshmem", "Open MPI 5 OpenSHMEM"),
+        oshmem("oshmem-basic", "Open MPI 5 OpenSHMEM, own collectives").with("OMPI_MCA_scoll=basic"),
         Stack::new("perftest", "ucx_perftest", Some((OpenMpi5, Stock)), foreign::ucx_perftest)
             .with("UCX_TLS=self,sm"),
 
@@ -131,6 +136,21 @@ fn harness() -> String {
 
 fn mpi_benchmark(stack: &Stack) -> Box<dyn Runner> {
     let program = stack.mpi.unwrap().0.compile_with("tools/bench/mpi.c", &[&harness()]);
+    Served::on_mpi(stack, &program)
+}
+
+/// It is linked with Halyard, so no counters need show that, and keeping them would slow it.
+fn halyard_shmem(stack: &Stack) -> Box<dyn Runner> {
+    let compiler = Command::new(staged("bin/halyard-oshcc"));
+    let program = compile(compiler, "tools/bench/shmem.c", &[harness()]);
+    let mut command = halyard();
+    Served::alone(command.envs(stack.environment.clone()).args(["run", "-n", "2"]).arg(program))
+}
+
+/// Its `oshrun` is another name for its `mpiexec`.
+fn open_mpi_shmem(stack: &Stack) -> Box<dyn Runner> {
+    let search = format!("-Wl,-rpath-link,{}/lib", OpenMpi5.prefix().display());
+    let program = compile(OpenMpi5.compiler("oshcc"), "tools/bench/shmem.c", &[harness(), search]);
     Served::on_mpi(stack, &program)
 }
 
