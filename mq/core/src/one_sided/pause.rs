@@ -1,7 +1,7 @@
 //! Waiting on plain memory, whose writer wakes nobody, so that every sleep is timed.
 
+use std::thread;
 use std::time::Duration;
-use std::{hint, thread};
 
 use crate::wait::{Pace, Pacer};
 
@@ -29,7 +29,6 @@ impl Pause {
     #[inline]
     pub fn once(&mut self) -> bool {
         if self.pacer.idle() != Pace::Sleep {
-            hint::spin_loop();
             return false;
         }
         thread::sleep(self.sleep);
