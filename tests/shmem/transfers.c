@@ -99,6 +99,26 @@ static void sized_transfers_count_elements(void) {
     CHECK(memcmp(back, source, sizeof back) == 0);
 }
 
+/* A sweep this long ends in streaming stores, which take only whole, aligned lines. */
+static void a_long_sweep_of_ragged_puts_moves_exactly_its_bytes(void) {
+    enum { PIECE = (1 << 20) + 37, STRIDE = PIECE + 2, PIECES = 11 };
+    unsigned char *target = shmem_calloc(PIECES, STRIDE), *source = malloc(PIECE);
+    for (int at = 0; at < PIECE; at++)
+        source[at] = at % 251 + 1;
+    for (int piece = 0; piece < PIECES; piece++)
+        shmem_putmem(target + piece * STRIDE + 1, source, PIECE, next);
+    shmem_barrier_all();
+    for (unsigned char *got = target; got < target + PIECES * STRIDE; got += STRIDE)
+        CHECK(got[0] == 0 && memcmp(got + 1, source, PIECE) == 0 && got[PIECE + 1] == 0);
+    shmem_barrier_all();
+    /* A PE's put to itself may overlap its source. */
+    shmem_putmem(target + 1, target, PIECES * STRIDE - 1, me);
+    shmem_quiet();
+    CHECK(memcmp(target + (PIECES - 1) * STRIDE + 2, source, PIECE) == 0);
+    free(source);
+    shmem_free(target);
+}
+
 /* The data is in the heap and the signal is static, so the two may take different paths. */
 static void a_signal_follows_its_data(void) {
     enum { WORDS = 1 << 17, LAPS = 12 };
@@ -215,6 +235,7 @@ int main(int argc, char **argv) {
         CASE(every_type_moves),
         CASE(every_atomic_acts_on_its_word_alone),
         CASE(sized_transfers_count_elements),
+        CASE(a_long_sweep_of_ragged_puts_moves_exactly_its_bytes),
         CASE(a_signal_follows_its_data),
         CASE(a_fence_orders_static_data_before_the_heap),
         CASE(waits_and_tests_pick_the_right_variables),

@@ -27,6 +27,7 @@ mod reduce;
 mod segment;
 mod startup;
 mod strided;
+mod sweep;
 mod team;
 mod transfer;
 mod watch;

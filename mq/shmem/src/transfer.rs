@@ -10,11 +10,11 @@ use std::{ptr, slice};
 use halyard::one_sided::{Atomic, Notify};
 use halyard_hal::{MemoryKind, Span};
 
-use crate::atomic;
 use crate::call::Call;
 use crate::constants::{SHMEM_SIGNAL_ADD, SHMEM_SIGNAL_SET};
 use crate::context::ContextHandle;
 use crate::segment::{Place, Reach, Source, count_mapped};
+use crate::{atomic, sweep};
 
 /// The call is done with its local buffer when it returns.
 pub const BLOCKING: bool = true;
@@ -60,6 +60,18 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
+/// As [`copy`], for bytes that another PE is to read.
+#[inline(always)]
+unsafe fn deliver(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller's ranges hold `length` bytes.
+    unsafe {
+        match length {
+            sweep::SHORTEST.. => sweep::copy(from, to, length),
+            _ => copy(from, to, length),
+        }
+    }
+}
+
 fn host(address: *const u8, length: usize) -> Span {
     Span::new(address, length).with_kind(MemoryKind::Host)
 }
@@ -89,7 +101,7 @@ impl Route {
         // SAFETY: the caller lends the source for as long as `blocking` says.
         unsafe {
             match to.reach(self.call, self.pe, length) {
-                Reach::Mapped(target) => copy(source, target, length),
+                Reach::Mapped(target) => deliver(source, target, length),
                 Reach::Remote(to) => {
                     self.context.run(self.call, self.pe, |stream| match blocking {
                         BLOCKING => stream.put(to, slice::from_raw_parts(source, length)),
@@ -133,10 +145,11 @@ pub unsafe fn put<const BLOCKS: bool>(
     // SAFETY: the program's promise; the target was checked.
     unsafe {
         match context.mapped(dest, length, pe) {
-            Some(target) if !source.is_null() => copy_and_count(source, target, length),
-            _ => put_anywhere::<BLOCKS>(call, context, dest, source, length, pe),
+            Some(target) if !source.is_null() => deliver(source, target, length),
+            _ => return put_anywhere::<BLOCKS>(call, context, dest, source, length, pe),
         }
     }
+    count_mapped(length);
 }
 
 /// `shmem_getmem`, and its typed forms.
@@ -152,16 +165,10 @@ pub unsafe fn get<const BLOCKS: bool>(
     // SAFETY: the program's promise; the origin was checked.
     unsafe {
         match context.mapped(source, length, pe) {
-            Some(origin) if !dest.is_null() => copy_and_count(origin, dest, length),
-            _ => get_anywhere::<BLOCKS>(call, context, Data::of(dest, source, length), pe),
+            Some(origin) if !dest.is_null() => copy(origin, dest, length),
+            _ => return get_anywhere::<BLOCKS>(call, context, Data::of(dest, source, length), pe),
         }
     }
-}
-
-#[inline(always)]
-unsafe fn copy_and_count(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: the caller's ranges hold `length` bytes.
-    unsafe { copy(from, to, length) };
     count_mapped(length);
 }
 
@@ -262,7 +269,7 @@ pub unsafe fn put_signal<const BLOCKS: bool>(
     {
         // SAFETY: the program's promise; both targets were checked.
         unsafe {
-            copy(source, target, length);
+            deliver(source, target, length);
             atomic::apply_unseen(word, update);
         }
         return count_mapped(length);
