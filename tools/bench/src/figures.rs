@@ -21,7 +21,8 @@ pub fn groups() -> Vec<Group> {
     let mpich = |case, target| Figure::new("ofi-mpich", case, &["mpich", "mpich-copy"], target);
     let tcp = |case, target| Figure::new("pml-tcp", case, &["tcp", "tcp5"], target);
     let flat = |pattern| Figure::new("api", case(pattern, 100_000), &["api"], 0.25).rivals_at(1000);
-    let shmem = |case, target| Figure::new("shmem", case, &["oshmem", "oshmem-basic"], target);
+    let oshmem = &["oshmem", "oshmem-basic", "oshmem-copy"];
+    let shmem = |case, target| Figure::new("shmem", case, oshmem, target);
     let confirm = |subject, rivals| {
         [8, M].map(|size| Figure::new(subject, case("latency", size), rivals, 1.0))
     };

@@ -49,6 +49,7 @@ pub fn all() -> Vec<Stack> {
         mpi("tcp5", "Open MPI 5 tcp", OpenMpi5, Stock).with(TCP),
         oshmem("oshmem", "Open MPI 5 OpenSHMEM"),
         oshmem("oshmem-basic", "Open MPI 5 OpenSHMEM, own collectives").with("OMPI_MCA_scoll=basic"),
+        oshmem("oshmem-copy", "Open MPI 5 OpenSHMEM, no attach").with("UCX_TLS=self,sysv,posix"),
         Stack::new("perftest", "ucx_perftest", Some((OpenMpi5, Stock)), foreign::ucx_perftest)
             .with("UCX_TLS=self,sm"),
 
