@@ -3,6 +3,7 @@
 mod capi;
 mod clients;
 mod exec;
+mod pml;
 mod provider;
 
 use std::path::Path;

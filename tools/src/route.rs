@@ -90,7 +90,10 @@ fn component(mpi: &Mpi, libraries: &Path) -> Result<Vec<(&'static str, String)>>
             libraries.display()
         );
     };
-    let mut variables = settings(&[("OMPI_MCA_pml", "halyard")], &[]);
+    // Debian turns off `pt2pt`, without which windows cannot span machines. `rdma` crashes in a
+    // compare-and-swap on a window that `sm` would serve, so it goes second.
+    let windows = [("OMPI_MCA_osc", "^ucx"), ("OMPI_MCA_osc_rdma_priority", "90")];
+    let mut variables = settings(&[("OMPI_MCA_pml", "halyard")], &windows);
     variables.push(prepend("OMPI_MCA_mca_base_component_path", &ours, &own.to_string_lossy()));
     Ok(variables)
 }

@@ -67,6 +67,7 @@ void engine_cancel(struct operation *operation);
 
 /* Polls once, and returns how many operations ended. It yields if the core is crowded. */
 int engine_progress(void);
+bool engine_is_crowded(void);
 /* Polls for a short while, and says whether the operation, which is in no request, has ended. */
 bool engine_await(struct operation *operation);
 

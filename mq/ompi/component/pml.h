@@ -88,8 +88,14 @@ ALWAYS_INLINE int operation_status(struct operation *operation, ompi_status_publ
     return ending == TRUNCATED ? MPI_ERR_TRUNCATE : MPI_ERR_OTHER;
 }
 
+/* Polls the engine alone for a while, and says whether the operation has ended. On a crowded core
+ * each poll gives up a time slice, and the rest of Open MPI cannot wait for that many. */
+ALWAYS_INLINE bool ends_soon(struct operation *operation) {
+    return ending_of(operation) != PENDING || (!engine_is_crowded() && engine_await(operation));
+}
+
 /* As await_slowly, but a short wait polls the engine alone. */
 ALWAYS_INLINE void await(struct operation *operation, ompi_communicator_t *anyone) {
-    if (ending_of(operation) == PENDING && !engine_await(operation))
+    if (!ends_soon(operation))
         await_slowly(operation, anyone);
 }

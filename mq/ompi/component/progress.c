@@ -21,14 +21,12 @@ int pml_progress(void) {
 }
 
 void await_slowly(struct operation *operation, ompi_communicator_t *anyone) {
-    while (ending_of(operation) == PENDING) {
+    do {
         /* Nonblocking collectives and one-sided calls advance only here. */
         opal_progress();
         if (anyone && has_lost_a_member(anyone))
             engine_cancel(operation);
-        if (ending_of(operation) == PENDING)
-            engine_await(operation);
-    }
+    } while (!ends_soon(operation));
     if (ending_of(operation) == CANCELLED)
         operation->ending = FAILED;
 }

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 use std::sync::{Mutex, PoisonError};
 
-use halyard::raw::Shared;
+use halyard::raw::{Pacer, Shared};
 use halyard::{Address, Endpoint, Error, Result};
 
 unsafe extern "C" {
@@ -105,6 +105,11 @@ unsafe extern "C" fn engine_report_if_lost(peer: u32) -> bool {
     };
     // SAFETY: the header's contract.
     unsafe { with_engine(look) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn engine_is_crowded() -> bool {
+    Pacer::is_crowded()
 }
 
 #[unsafe(no_mangle)]

@@ -49,6 +49,12 @@ impl Pacer {
         Self { idle_polls: 0, spin_time, sleep_at: None }
     }
 
+    /// Whether other tasks want the core, so that each idle poll yields it.
+    #[inline]
+    pub fn is_crowded() -> bool {
+        CROWDED.load(Relaxed)
+    }
+
     /// Notes a poll that found work.
     #[inline(always)]
     pub fn busy(&mut self) {
