@@ -4,7 +4,7 @@
 //! Only [`Address::to_bytes`] and `Display` give the secret away.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
 use halyard_hal::{Error, ErrorKind, Result};
@@ -81,6 +81,37 @@ impl Address {
         }
     }
 
+    /// The 64 bits that stand for the address of an endpoint from [`Engine::open_in_job`]: its first
+    /// IPv4 host and its port, if it has them, and random bits. They are no secret.
+    ///
+    /// [`Engine::open_in_job`]: crate::raw::Engine::open_in_job
+    pub fn short(&self) -> u64 {
+        self.id()
+    }
+
+    /// The address for which [`Address::short`] gave `short`, in the job with this `secret`.
+    pub fn from_short(short: u64, secret: [u8; 16]) -> Self {
+        let (host, port) = (Ipv4Addr::from_bits((short >> 32) as u32), (short >> 16) as u16);
+        let hosts = Vec::from_iter((port != 0).then_some(host.into()));
+        Self::new(short, secret).with_listeners(&hosts, port)
+    }
+
+    /// This address with an id that says where it listens.
+    pub(crate) fn shortened(mut self) -> Self {
+        let place = self.listeners().find_map(|listener| match listener {
+            SocketAddr::V4(it) => Some(u64::from(it.ip().to_bits()) << 16 | u64::from(it.port())),
+            SocketAddr::V6(_) => None,
+        });
+        if place.is_none() && self.listeners().next().is_some() {
+            halyard_config::warn_once!(
+                "other machines cannot reach this endpoint by a 64-bit id: it has no IPv4 interface"
+            );
+        }
+        let place = place.map_or(self.id() >> 32 << 32, |place| place << 16);
+        self.0.id = (place | self.id() & 0xffff).into();
+        self
+    }
+
     /// Tells this endpoint from all others. It is no secret.
     pub(crate) fn id(&self) -> u64 {
         self.0.id.get()
@@ -91,7 +122,7 @@ impl Address {
     }
 
     /// Where the endpoint listens for TCP, best first.
-    pub(crate) fn listeners(&self) -> impl Iterator<Item = SocketAddr> {
+    pub fn listeners(&self) -> impl Iterator<Item = SocketAddr> {
         fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
             rest.split_off(..N)?.try_into().ok()
         }
@@ -153,6 +184,18 @@ mod tests {
         let address = Address::new(7, [0xcd; 16]).with_listeners(&hosts(&["192.0.2.1"]), 4000);
         assert_eq!(format!(" {address}\n").parse::<Address>().unwrap(), address);
         assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap(), address);
+    }
+
+    #[test]
+    fn short_address_keeps_the_first_ipv4_listener() {
+        let local = Address::new(u64::MAX, [1; 16]);
+        let offered = hosts(&["2001:db8::1", "192.0.2.1", "192.0.2.2"]);
+        for (address, kept) in [(local.clone(), 1..1), (local.with_listeners(&offered, 9), 1..2)] {
+            let short = address.shortened().short();
+            let port = if kept.is_empty() { 0 } else { 9 };
+            let expected = Address::new(short, [1; 16]).with_listeners(&offered[kept], port);
+            assert_eq!(Address::from_short(short, [1; 16]), expected);
+        }
     }
 
     #[test]

@@ -33,6 +33,13 @@ impl Engine {
         Ok(())
     }
 
+    /// Whether an active message to `peer` is still queued here.
+    pub fn has_queued_active(&mut self, peer: Peer) -> bool {
+        let State { links, sends, .. } = &mut self.state;
+        let is_active = |&send: &u32| matches!(sends[send].stage, Stage::Active { .. });
+        links.get(peer).is_some_and(|link| link.streams.iter().any(is_active))
+    }
+
     /// The oldest active message not yet taken.
     #[inline]
     pub fn peek_active(&self) -> Option<&ActiveMessage> {

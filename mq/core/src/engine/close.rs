@@ -1,6 +1,7 @@
 //! Closing: what was accepted for sending is seen out, within a time limit.
 
 use std::iter;
+use std::time::Duration;
 
 use halyard_hal::{Completion, Error, ErrorKind, MatchedQueue, Outcome, Result};
 
@@ -38,6 +39,12 @@ impl Engine {
             self.detach_failed();
         }
         result
+    }
+
+    /// [`Engine::shut_down`], with `limit` in place of `HALYARD_CLOSE_TIMEOUT`.
+    pub fn shut_down_within(&mut self, limit: Duration) -> Result<()> {
+        self.settings.close_timeout = limit;
+        self.shut_down()
     }
 
     fn see_out(&mut self) -> Result<()> {

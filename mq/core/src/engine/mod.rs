@@ -97,6 +97,15 @@ impl Engine {
 
     /// Opens the backends that `settings` allow, and starts the service thread.
     pub fn open(settings: &Settings) -> Result<Self> {
+        Self::open_with(settings, None)
+    }
+
+    /// Opens an engine that all who know the job's `secret` can reach by [`Address::short`].
+    pub fn open_in_job(settings: &Settings, secret: [u8; 16]) -> Result<Self> {
+        Self::open_with(settings, Some(secret))
+    }
+
+    fn open_with(settings: &Settings, job: Option<[u8; 16]>) -> Result<Self> {
         let backends = Backends::open(settings)?;
         let outward = || backends.lanes().filter(|&(_, lane)| lane != Lane::Loopback);
         let offering = |(name, lane): (&str, Lane)| Offering {
@@ -104,7 +113,7 @@ impl Engine {
             card: backends.card(lane),
             network: backends.is_network(lane),
         };
-        let (domain, service) = Domain::start(settings, outward().map(offering).collect())?;
+        let (domain, service) = Domain::start(settings, job, outward().map(offering).collect())?;
         let descriptors = backends.lanes().filter_map(|(_, lane)| backends.wait_descriptor(lane));
         let sleeper = Arc::new(Sleeper::new(descriptors.chain([service.news_descriptor()]))?);
         let offered = outward().map(|(_, lane)| lane).collect();

@@ -52,6 +52,26 @@ impl Engine {
         self.backends.lanes().find(|&(_, lane)| lane == route.lane).map(|(name, _)| name)
     }
 
+    /// The longest message that goes to `peer` without waiting for its receive, once connected.
+    pub fn eager_limit(&mut self, peer: Peer) -> Option<usize> {
+        Some(self.state.links.get(peer)?.route?.reach.eager_limit)
+    }
+
+    /// Changes that limit, if `peer` is connected. It is kept below 16 MiB.
+    pub fn set_eager_limit(&mut self, peer: Peer, limit: usize) {
+        if let Some(link) = self.state.links.get(peer)
+            && let Some(route) = &mut link.route
+        {
+            route.reach.eager_limit = limit.min(super::wire::MAX_EAGER);
+            link.refresh();
+        }
+    }
+
+    /// Whether nothing is waiting here to leave for `peer`.
+    pub fn is_drained(&mut self, peer: Peer) -> bool {
+        self.state.links.get(peer).is_none_or(|link| link.is_drained())
+    }
+
     /// The peers that have died, closed or failed and are not yet removed, each with the cause.
     pub fn lost_peers(&self) -> impl Iterator<Item = (Peer, &Error)> {
         self.state.links.iter().filter_map(|(peer, link)| Some((peer, link.lost.as_ref()?)))

@@ -66,11 +66,15 @@ pub(super) struct Shared {
 
 impl Domain {
     /// Starts an endpoint's service thread, and makes the domain that it serves.
-    pub(crate) fn start(settings: &Settings, offerings: Vec<Offering>) -> Result<(Self, Service)> {
+    pub(crate) fn start(
+        settings: &Settings,
+        job: Option<[u8; 16]>,
+        offerings: Vec<Offering>,
+    ) -> Result<(Self, Service)> {
         let table = Arc::new(Table::new(settings.one_sided_map));
         let served = table.clone();
         let factory = Box::new(move |channel| Box::new(Server::new(served.clone(), channel)) as _);
-        let service = Service::start(settings, offerings, factory)?;
+        let service = Service::start(settings, job, offerings, factory)?;
         let shared = Shared {
             table,
             tallies: Tallies::default(),

@@ -274,7 +274,7 @@ impl Dial {
         if challenge.id != self.address.id() {
             Err(Setback::DeadEnd("another endpoint listens there".into()))
         } else if !challenge.proof.holds(&self.address, Role::Acceptor, nonce) {
-            Err(Setback::Final(ErrorKind::Unreachable, "the secret in its address is wrong".into()))
+            Err(Setback::Final(ErrorKind::Access, "the secret in its address is wrong".into()))
         } else {
             Ok(())
         }

@@ -40,7 +40,7 @@ use self::route::Route;
 use self::system::{Bell, Poller};
 use self::wire::{Introduction, Opening};
 use self::worker::{Token, Worker};
-use crate::Address;
+use crate::address::{Address, Secret};
 
 /// A backend that peers may be linked through.
 pub(crate) struct Offering {
@@ -173,22 +173,32 @@ pub(crate) struct Service {
 
 impl Service {
     /// Starts a service that hands each side channel that it accepts to `factory`.
-    /// `offerings` are in order of preference.
-    pub fn start(settings: &Settings, offerings: Vec<Offering>, factory: Factory) -> Result<Self> {
+    /// `offerings` are in order of preference. With a `job`'s secret, the address is a short one.
+    pub fn start(
+        settings: &Settings,
+        job: Option<Secret>,
+        offerings: Vec<Offering>,
+        factory: Factory,
+    ) -> Result<Self> {
         let random = |cause| Error::system("get random bytes", cause);
         let id = u64::from_ne_bytes(system::random().map_err(random)?);
-        let mut address = Address::new(id, system::random().map_err(random)?);
+        let mut address = Address::new(id, job.map_or_else(system::random, Ok).map_err(random)?);
         let socket_directory = settings.socket_dir.clone();
         let listen = |route: Route| {
             let action = format!("listen on {route}");
             route.listen().map_err(|cause| Error::system(action, cause))
         };
-        let mut listeners: Vec<_> =
-            Route::local(id, socket_directory.as_deref()).map(listen).collect::<Result<_>>()?;
+        let mut listeners = Vec::new();
         let mut interfaces = Interfaces::default();
         if offerings.iter().any(|offering| offering.network) {
             interfaces = Interfaces::choose(settings)?;
             listeners.extend(interfaces.listen(&mut address, settings.tcp_ports.clone())?);
+        }
+        if job.is_some() {
+            address = address.shortened();
+        }
+        for route in Route::local(address.id(), socket_directory.as_deref()) {
+            listeners.push(listen(route)?);
         }
         let introduction = Introduction::new(log::host(), log::rank());
         let (orders, ordered) = mpsc::channel();

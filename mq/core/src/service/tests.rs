@@ -17,7 +17,8 @@ fn offering(name: &str) -> Offering {
 
 fn start(backends: &[&str]) -> Service {
     let offerings = backends.iter().map(|name| offering(name)).collect();
-    Service::start(&settings(), offerings, Box::new(|channel| Box::new(Echo(channel)))).unwrap()
+    Service::start(&settings(), None, offerings, Box::new(|channel| Box::new(Echo(channel))))
+        .unwrap()
 }
 
 fn settings() -> Settings {

@@ -57,7 +57,7 @@ impl Node {
         settings.one_sided_map = way != Way::Unmapped;
         settings.shm_cma = way != Way::Served;
         let offering = Offering { name: "shm".into(), card: Card::default(), network: false };
-        let (domain, service) = Domain::start(&settings, vec![offering]).unwrap();
+        let (domain, service) = Domain::start(&settings, None, vec![offering]).unwrap();
         Self { domain, service, way }
     }
 
