@@ -51,6 +51,15 @@ PARTS += ofi
 install-ofi:
 	$(call program,$(BUILT)/libhalyard_fi.so,lib/halyard/libfabric/libhalyard-fi.so)
 
+# In a folder of its own, so that it replaces the system's library only when asked to. It stays
+# loaded, since Rust leaves destructors with the threads that called it.
+PARTS += psm2
+install-psm2:
+	$(CC) -shared -o $(BUILT)/libpsm2.so.2 -Wl,-soname,libpsm2.so.2,-z,nodelete,--gc-sections \
+		-Wl,--version-script=mq/psm2/exports.map,--whole-archive,$(BUILT)/libhalyard_psm2.a \
+		-Wl,--no-whole-archive -pthread -ldl -lm
+	$(call program,$(BUILT)/libpsm2.so.2,lib/halyard/psm2/libpsm2.so.2)
+
 PARTS += shmem
 install-shmem: $(addprefix install-shmem-header-,shmem.h pshmem.h shmem.fh)
 	$(call program,$(BUILT)/libhalyard_shmem.so,lib/libhalyard_shmem.so)
@@ -107,6 +116,10 @@ suite-net: setup-namespaces setup-openmpi stage
 	$(CARGO) build -p halyard-hal --examples
 	$(call clients,net)
 
+SUITES += psm2
+suite-psm2: $(addprefix setup-,psm2 namespaces openmpi impi mpi4py nvcc) stage
+	$(call clients,psm2)
+
 SUITES += shmem
 suite-shmem: $(addprefix setup-,openmpi ompi5 mpich impi slurm languages shmem4py) stage
 	$(call clients,shmem)
@@ -121,7 +134,7 @@ run: setup-openmpi stage
 		$(firstword $(shell command -v mpirun.openmpi) mpirun) --oversubscribe -n 2 "$(TARGET)/tour"
 
 # ARGS picks what to measure; ARGS=--help says how.
-bench: setup-openmpi setup-ompi5 setup-mpich setup-impi setup-netpipe stage
+bench: setup-openmpi setup-ompi5 setup-mpich setup-impi setup-netpipe setup-psm2 stage
 	$(CARGO) run --quiet -p halyard-compare -- --output "$(TARGET)/bench" $(ARGS)
 
 # The GPU kit. Its part `x` is a rule `kit-x` that fills $(KIT)/x, with a script `run` that sources

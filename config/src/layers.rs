@@ -95,7 +95,7 @@ impl Settings {
         Ok(())
     }
 
-    fn assign(&mut self, row: &Row, text: &str, origin: Origin) -> Result<(), Error> {
+    pub(crate) fn assign(&mut self, row: &Row, text: &str, origin: Origin) -> Result<(), Error> {
         let text = text.trim();
         let text = quoted(text).filter(|(_, rest)| rest.is_empty()).map_or(text, |q| q.0.trim());
         if text.is_empty() {

@@ -16,6 +16,7 @@ mod kind;
 mod layers;
 pub mod log;
 pub mod mlx5;
+pub mod psm2;
 mod row;
 mod table;
 

@@ -86,6 +86,8 @@ pub enum Origin {
     File(PathBuf, usize),
     /// An environment variable.
     Environment,
+    /// This PSM2 variable, which only `libpsm2` reads.
+    Alias(&'static str),
     /// The program.
     Api,
 }
@@ -96,6 +98,7 @@ impl fmt::Display for Origin {
             Self::Default => formatter.write_str("default"),
             Self::File(path, line) => write!(formatter, "{}:{line}", path.display()),
             Self::Environment => formatter.write_str("environment"),
+            Self::Alias(name) => write!(formatter, "{name}, for PSM2 programs only"),
             Self::Api => formatter.write_str("program"),
         }
     }

@@ -53,6 +53,9 @@ settings! {
     /// Whether large messages may use cross-memory attach, which copies straight between processes.
     shm_cma: bool = "yes", Flag;
 
+    /// Whether each PSM2 endpoint has a thread that makes progress while the program makes no calls.
+    psm2_receive_thread: bool = "no", Flag;
+
     /// Whether local peers map each other's allocated regions for one-sided operations.
     one_sided_map: bool = "yes", Flag;
 

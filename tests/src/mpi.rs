@@ -29,6 +29,8 @@ pub enum Via {
     Pml,
     /// Halyard's libfabric provider.
     Ofi,
+    /// Halyard's libpsm2.
+    Psm2,
     /// The MPI's own transports.
     Stock,
 }
@@ -119,6 +121,7 @@ impl Mpi {
             Via::Best => exec(&[]),
             Via::Pml => exec(&["--via", "pml"]),
             Via::Ofi => exec(&["--via", "ofi"]),
+            Via::Psm2 => exec(&["--via", "psm2"]),
             Via::Stock => Command::new(&launcher),
         };
         let local: &[&str] = match self.is_open_mpi() {

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use halyard_config::{Entry, Settings};
+use halyard_config::{Entry, Settings, psm2};
 use serde_json::{Map, json};
 
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let entries = Settings::load()?.entries();
+    let entries = Settings::load_for_psm2()?.entries();
     if arguments.json {
         let describe = |Entry { name, value, origin, default, accepts, help, .. }| {
             let origin = origin.to_string();
@@ -35,12 +35,18 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
             });
             (name, about)
         };
-        println!("{:#}", json!(entries.into_iter().map(describe).collect::<Map<_, _>>()));
+        let ignored =
+            psm2::ignored().into_iter().map(|(name, why)| (name, json!({"ignored": why})));
+        let all: Map<_, _> = entries.into_iter().map(describe).chain(ignored).collect();
+        println!("{:#}", json!(all));
     } else {
         // The listing is itself a valid site file.
         for Entry { name, value, origin, accepts, help, .. } in entries {
             print_comment(&format!("{help} Accepts {accepts}."));
             println!("{:<48} # {origin}\n", format!("{name}={value}"));
+        }
+        for (name, why) in psm2::ignored() {
+            println!("# {name} has no meaning here: {why}.");
         }
     }
     Ok(ExitCode::SUCCESS)

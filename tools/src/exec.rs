@@ -14,8 +14,9 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
-use crate::mpi::{Family, is_launcher};
-use crate::route::{Choice, Route};
+use crate::adapter;
+use crate::mpi::{Family, Mpi, is_launcher};
+use crate::route::{Choice, Route, Via};
 use crate::traffic::Ledger;
 
 #[derive(clap::Args)]
@@ -32,13 +33,17 @@ pub struct Arguments {
 
 pub fn main(Arguments { choice, report, mut command }: Arguments) -> Result<ExitCode> {
     // A bad setting fails here once, instead of on every rank.
-    let settings = Settings::load()?;
+    let is_psm2 = choice.via == Some(Via::Psm2);
+    let settings = if is_psm2 { Settings::load_for_psm2() } else { Settings::load() }?;
     // The launcher may stand behind a wrapper such as `time`.
     let launcher = command.iter().position(|word| is_launcher(Path::new(word)));
     let mut route = choice.route(launcher.map(|at| Path::new(&command[at])))?;
+    if is_psm2 {
+        show_adapter(&mut route)?;
+    }
     let ledger = Ledger::open(settings.stats)?;
     route.variables.push(("HALYARD_STATS", ledger.directory.display().to_string()));
-    if let (Family::OpenMpi { .. }, Some(at)) = (route.mpi.family, launcher) {
+    if let (Some(Mpi { family: Family::OpenMpi { .. }, .. }), Some(at)) = (&route.mpi, launcher) {
         let rest = command.split_off(at + 1);
         command.extend(with_exports(&route, rest));
     }
@@ -46,7 +51,8 @@ pub fn main(Arguments { choice, report, mut command }: Arguments) -> Result<Exit
     let status = supervise(Command::new(&command[0]).args(&command[1..]).envs(route.variables))
         .with_context(|| format!("cannot run {}", command[0].display()))?;
 
-    let (totals, mpi, through) = (ledger.totals(), route.mpi.name, route.through);
+    let (totals, through) = (ledger.totals(), route.through);
+    let mpi = route.mpi.map_or_else(|| command[0].display().to_string(), |mpi| mpi.name);
     if totals.is_empty() && status.success() {
         warn!(
             "no message went through Halyard, as far as {} shows. The job sent none, ran on \
@@ -64,6 +70,21 @@ pub fn main(Arguments { choice, report, mut command }: Arguments) -> Result<Exit
     Ok(ExitCode::from(code.unwrap_or(1) as u8))
 }
 
+/// Gives the job a placeholder adapter: here, and through Open MPI's daemons on other machines.
+fn show_adapter(route: &mut Route) -> Result<()> {
+    match adapter::pretend() {
+        // A program that calls PSM2 itself does not look.
+        Err(cause) if route.mpi.is_none() => warn!("{cause:#}"),
+        outcome => outcome?,
+    }
+    let agent = "OMPI_MCA_orte_launch_agent";
+    let daemon = env::var(agent).unwrap_or("orted".into());
+    route
+        .variables
+        .push((agent, format!("{} with-adapter -- {daemon}", env::current_exe()?.display())));
+    Ok(())
+}
+
 /// Open MPI's `arguments` with `-x NAME` for each variable that remote ranks need, in each of the
 /// parts that `:` separates. By itself it passes on only the `OMPI_*` ones.
 fn with_exports(route: &Route, arguments: Vec<OsString>) -> Vec<OsString> {
@@ -73,7 +94,8 @@ fn with_exports(route: &Route, arguments: Vec<OsString>) -> Vec<OsString> {
         return arguments;
     }
     let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    let mut names: Vec<_> = inherited.filter(|name| name.starts_with("HALYARD_")).collect();
+    let is_setting = |name: &String| name.starts_with("HALYARD_") || name.starts_with("PSM2_");
+    let mut names: Vec<_> = inherited.filter(is_setting).collect();
     names.extend(route.variables.iter().map(|(name, _)| name.to_string()));
     names.retain(|name| !name.starts_with("OMPI_"));
     names.sort();

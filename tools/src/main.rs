@@ -1,5 +1,6 @@
 //! The `halyard` command. Each subcommand is a module with its `Arguments` and a `main`.
 
+mod adapter;
 mod bench;
 mod config;
 mod env;
@@ -33,6 +34,8 @@ enum Command {
     ///
     /// Alone, it starts two pinned local ranks. Under mpirun or srun, it measures the two that it is given.
     Bench(bench::Arguments),
+    /// Run a program where it sees the Omni-Path adapter that PSM2's clients look for
+    WithAdapter(adapter::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Info(arguments) => info::main(arguments),
         Command::Config(arguments) => config::main(arguments),
         Command::Bench(arguments) => bench::main(arguments),
+        Command::WithAdapter(arguments) => adapter::main(arguments),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("halyard: {error:#}");

@@ -9,6 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::mpi::{Family, Mpi};
 
+/// Open MPI 4's one-sided components. Debian turns off `pt2pt`, without which no window spans
+/// machines. `rdma` crashes in a compare-and-swap on a window that `sm` would serve, so it goes second.
+const WINDOWS: [(&str, &str); 2] = [("OMPI_MCA_osc", "^ucx"), ("OMPI_MCA_osc_rdma_priority", "90")];
+
 /// A way into an MPI.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Via {
@@ -16,6 +20,8 @@ pub enum Via {
     Pml,
     /// The libfabric provider, which serves every MPI
     Ofi,
+    /// Halyard's libpsm2, for PSM2 programs and the MPIs that were built for it
+    Psm2,
 }
 
 /// The options that `exec` and `env` share.
@@ -23,7 +29,7 @@ pub enum Via {
 pub struct Choice {
     /// The way into the MPI [default: the fastest that it allows]
     #[arg(long, ignore_case = true)]
-    via: Option<Via>,
+    pub via: Option<Via>,
     /// The MPI's prefix or launcher [default: the launcher given, else the first on PATH]
     #[arg(long, value_name = "PREFIX")]
     mpi: Option<PathBuf>,
@@ -31,7 +37,8 @@ pub struct Choice {
 
 /// How one MPI reaches Halyard.
 pub struct Route {
-    pub mpi: Mpi,
+    /// A PSM2 program needs none.
+    pub mpi: Option<Mpi>,
     /// The way in, for people.
     pub through: &'static str,
     pub variables: Vec<(&'static str, String)>,
@@ -40,17 +47,23 @@ pub struct Route {
 impl Choice {
     /// The route for the chosen MPI, or else for that of `launcher`.
     pub fn route(&self, launcher: Option<&Path>) -> Result<Route> {
-        let mpi = Mpi::find(self.mpi.as_deref().or(launcher))?;
-        let libraries = libraries()?;
+        let (place, libraries) = (self.mpi.as_deref().or(launcher), libraries()?);
+        if self.via == Some(Via::Psm2) {
+            let mpi = place.map(|place| Mpi::find(Some(place))).transpose()?;
+            return Ok(Route { mpi, through: "libpsm2", variables: psm2(&libraries)? });
+        }
+        let mpi = Mpi::find(place)?;
         if self.via != Some(Via::Ofi) {
             match component(&mpi, &libraries) {
-                Ok(variables) => return Ok(Route { mpi, through: "pml component", variables }),
+                Ok(variables) => {
+                    return Ok(Route { mpi: Some(mpi), through: "pml component", variables });
+                }
                 Err(cause) if self.via.is_some() => return Err(cause),
                 Err(cause) => halyard_config::info!("{cause}"),
             }
         }
         let variables = provider(&mpi, &libraries)?;
-        Ok(Route { mpi, through: "libfabric provider", variables })
+        Ok(Route { mpi: Some(mpi), through: "libfabric provider", variables })
     }
 }
 
@@ -90,18 +103,29 @@ fn component(mpi: &Mpi, libraries: &Path) -> Result<Vec<(&'static str, String)>>
             libraries.display()
         );
     };
-    // Debian turns off `pt2pt`, without which windows cannot span machines. `rdma` crashes in a
-    // compare-and-swap on a window that `sm` would serve, so it goes second.
-    let windows = [("OMPI_MCA_osc", "^ucx"), ("OMPI_MCA_osc_rdma_priority", "90")];
-    let mut variables = settings(&[("OMPI_MCA_pml", "halyard")], &windows);
+    let mut variables = settings(&[("OMPI_MCA_pml", "halyard")], &WINDOWS);
     variables.push(prepend("OMPI_MCA_mca_base_component_path", &ours, &own.to_string_lossy()));
     Ok(variables)
 }
 
+/// The same for every client, since the launcher may be one that we do not know, such as `srun`.
+fn psm2(libraries: &Path) -> Result<Vec<(&'static str, String)>> {
+    let library = installed(libraries.join("psm2/libpsm2.so.2"))?;
+    let open_mpi = [("OMPI_MCA_pml", "cm"), ("OMPI_MCA_mtl", "psm2")];
+    let libfabric = [("FI_PROVIDER", "psm2"), ("I_MPI_FABRICS", "ofi")];
+    let mut variables = settings(&open_mpi, &[WINDOWS, libfabric].concat());
+    variables.push(prepend("LD_LIBRARY_PATH", library.parent().unwrap_or(libraries), ""));
+    Ok(variables)
+}
+
+fn installed(file: PathBuf) -> Result<PathBuf> {
+    ensure!(file.exists(), "{} is missing; `make install` puts it there", file.display());
+    Ok(file)
+}
+
 fn provider(mpi: &Mpi, libraries: &Path) -> Result<Vec<(&'static str, String)>> {
     let directory = libraries.join("libfabric");
-    let library = directory.join("libhalyard-fi.so");
-    ensure!(library.exists(), "{} is missing; `make install` puts it there", library.display());
+    installed(directory.join("libhalyard-fi.so"))?;
     let tagged_layer = [("OMPI_MCA_pml", "cm"), ("OMPI_MCA_mtl", "ofi")];
     let mut variables = match mpi.family {
         // Debian's configuration turns off the one-sided component that runs over messages.

@@ -5,7 +5,7 @@
 
 enum { THREADS = 4, LAPS = 300, SHARED_TAG = THREADS, UNUSED_TAG };
 
-static const int sizes[] = {0, 8, 8, 700, 8, 9000, 100000};
+static const int sizes[] = {0, 8, 8, 700, 8, 9000, 200000};
 static int rank, ranks;
 static MPI_Comm own_comms[THREADS];
 /* How often each message with the shared tag was received. */

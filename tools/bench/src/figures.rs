@@ -23,6 +23,7 @@ pub fn groups() -> Vec<Group> {
     let flat = |pattern| Figure::new("api", case(pattern, 100_000), &["api"], 0.25).rivals_at(1000);
     let oshmem = &["oshmem", "oshmem-basic", "oshmem-copy"];
     let shmem = |case, target| Figure::new("shmem", case, oshmem, target);
+    let psm2 = |case, target| Figure::new("psm2", case, &["real-psm2", "real-psm2-copy"], target);
     let confirm = |subject, rivals| {
         [8, M].map(|size| Figure::new(subject, case("latency", size), rivals, 1.0))
     };
@@ -66,6 +67,12 @@ pub fn groups() -> Vec<Group> {
             Figure::new("pml", case("latency", 8), &["pml-shm"], 0.95),
             Figure::new("pml", case("rate", 8), &["pml-shm"], 0.95),
             Figure::new("pml", case("bandwidth", 4 * M), &["pml-shm"], 0.95),
+        ]),
+        group("psm2", "One PSM2 program, against the real library", vec![
+            psm2(case("latency", 8), 2.0),
+            psm2(case("rate", 8), 2.0),
+            psm2(case("bandwidth", 4 * M), 1.4),
+            psm2(case("latency", 4 * M), 1.4),
         ]),
         group("shmem", "OpenSHMEM, against Open MPI 5's over UCX", vec![
             shmem(case("put", 8), 1.5),

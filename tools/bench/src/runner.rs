@@ -54,7 +54,7 @@ impl Served {
     }
 
     /// The same, and checks at the end that Halyard's `backend` carried messages.
-    fn start(command: &mut Command, backend: Option<&'static str>) -> Box<dyn Runner> {
+    pub fn start(command: &mut Command, backend: Option<&'static str>) -> Box<dyn Runner> {
         let scratch = Scratch::new();
         let socket = scratch.join("orders");
         let listener = UnixListener::bind(&socket).unwrap();

@@ -35,6 +35,7 @@ pub fn all() -> Vec<Stack> {
         mpi("ofi-mpich", "Halyard, MPICH", Mpich, Ofi),
         mpi("ofi-intel", "Halyard, Intel MPI", Intel, Ofi),
         Stack::new("api", "Halyard, Rust API", None, foreign::halyard_bench),
+        Stack::new("psm2", "Halyard libpsm2", None, halyard_psm2),
         Stack::new("shmem", "Halyard OpenSHMEM", None, halyard_shmem),
 
         mpi("vader", "Open MPI 4.1 vader", OpenMpi4, Stock).with(VADER),
@@ -50,6 +51,8 @@ pub fn all() -> Vec<Stack> {
         oshmem("oshmem", "Open MPI 5 OpenSHMEM"),
         oshmem("oshmem-basic", "Open MPI 5 OpenSHMEM, own collectives").with("OMPI_MCA_scoll=basic"),
         oshmem("oshmem-copy", "Open MPI 5 OpenSHMEM, no attach").with("UCX_TLS=self,sysv,posix"),
+        Stack::new("real-psm2", "PSM2", None, real_psm2),
+        Stack::new("real-psm2-copy", "PSM2, two copies", None, real_psm2).with("PSM2_KASSIST_MODE=none"),
         Stack::new("perftest", "ucx_perftest", Some((OpenMpi5, Stock)), foreign::ucx_perftest)
             .with("UCX_TLS=self,sm"),
 
@@ -153,6 +156,22 @@ fn open_mpi_shmem(stack: &Stack) -> Box<dyn Runner> {
     let search = format!("-Wl,-rpath-link,{}/lib", OpenMpi5.prefix().display());
     let program = compile(OpenMpi5.compiler("oshcc"), "tools/bench/shmem.c", &[harness(), search]);
     Served::on_mpi(stack, &program)
+}
+
+/// One binary for both libraries.
+fn psm2_benchmark(stack: &Stack, start: &[&str]) -> Command {
+    let program = compile(Command::new("cc"), "tools/bench/psm2.c", &[&harness(), "-lpsm2"]);
+    let mut command = halyard();
+    command.envs(stack.environment.clone()).args(start).arg(program);
+    command
+}
+
+fn halyard_psm2(stack: &Stack) -> Box<dyn Runner> {
+    Served::start(&mut psm2_benchmark(stack, &["exec", "--via", "psm2"]), Some("shm"))
+}
+
+fn real_psm2(stack: &Stack) -> Box<dyn Runner> {
+    Served::alone(psm2_benchmark(stack, &["with-adapter"]).env("PSM2_DEVICES", "self,shm"))
 }
 
 fn bare(method: &str) -> Box<dyn Runner> {

@@ -1,0 +1,89 @@
+//! The cases of `life.c`.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use halyard_tests::Report;
+
+use crate::{on_halyard, program, require_psm2, run};
+
+fn case(name: &str, backend: &str) -> Report {
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| program("life"));
+    run(on_halyard().arg(&*PROGRAM).arg(name).env("HALYARD_BACKENDS", format!("self,{backend}")))
+}
+
+/// Checks that the case passes on each backend with nothing to say.
+fn passes(name: &str, messages: u64) {
+    require_psm2!();
+    for backend in ["shm", "tcp"] {
+        let Report { output, stats } = case(name, backend).succeeded();
+        assert!(output.stderr.is_empty(), "{output}");
+        stats.assert_carried(backend, messages);
+    }
+}
+
+/// Checks that the case passes, and that the log explains its errors.
+fn explains(name: &str, causes: &[&str]) {
+    require_psm2!();
+    let output = case(name, "shm").output.succeeded();
+    assert!(causes.iter().all(|cause| output.stderr.contains(cause)), "{output}");
+}
+
+#[test]
+fn ranks_of_another_job_are_refused() {
+    explains("wrong_job", &["secret"]);
+}
+
+#[test]
+fn connect_disconnect_and_close_keep_their_timeouts() {
+    explains("timeouts", &["did not answer", "had not left", "were not received"]);
+}
+
+#[test]
+fn bad_arguments_are_errors_that_name_them() {
+    explains("misuse", &["was freed", "`dest` is null", "`rtag` is null", "the limits are"]);
+}
+
+#[test]
+fn disconnected_peer_can_be_connected_again() {
+    passes("reconnection", 4);
+}
+
+#[test]
+fn message_of_a_peer_that_closed_before_our_connect_arrives() {
+    passes("early_close", 1);
+}
+
+#[test]
+fn endpoints_of_one_process_are_independent() {
+    passes("several_endpoints", 6);
+}
+
+#[test]
+fn threads_may_share_a_queue() {
+    passes("threads", 2400);
+}
+
+#[test]
+fn active_messages_keep_their_order_and_complete_after_their_handler() {
+    passes("active_flood", 1200);
+}
+
+#[test]
+fn receive_thread_serves_a_program_that_makes_no_calls() {
+    passes("receive_thread", 2);
+}
+
+#[test]
+fn counters_and_queries_follow_the_threshold_of_a_psm2_variable() {
+    explains("counters_and_queries", &[]);
+}
+
+#[test]
+fn dead_peer_fails_what_needs_it_and_the_default_handler_exits() {
+    require_psm2!();
+    for backend in ["shm", "tcp"] {
+        let output = case("death", backend).output.failed_with("pid ");
+        assert!(output.stdout == "passed\n" && output.status.code() == Some(255), "{output}");
+    }
+}
