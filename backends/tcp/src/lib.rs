@@ -286,6 +286,7 @@ impl Endpoint for Tcp {
             if link.end.is_some() {
                 return Rest::Busy;
             }
+            link.acknowledge(true);
             let writing =
                 |&rail: &usize| link.transfers.is_owing() || !link.rails[rail].writer.is_idle();
             self.awaited.extend((0..link.rails.len()).filter(writing).map(|rail| (peer, rail)));

@@ -1,6 +1,7 @@
 //! The connections to one peer. The engine's frames keep to the first, and so keep their order.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use halyard_hal::{Error, Payload, Peer, Sink, Span};
 
@@ -14,6 +15,9 @@ use crate::writer::Writer;
 const CAUTIOUS_READ: usize = 2 << 10;
 /// Reads or writes of one connection in one poll.
 const TURNS: usize = 4;
+/// How long a sender's burst may gather before we ask for it. An acknowledgement at once would
+/// fetch a frame or two, and keep the sender from its socket for as long as sending them alone.
+const GATHERING: Duration = Duration::from_micros(30);
 
 pub struct Rail {
     pub socket: Socket,
@@ -61,6 +65,8 @@ pub struct Link {
     pub listed: bool,
     /// The rail that gets the next piece, if it has room.
     turn: usize,
+    /// When to acknowledge a frame behind which the peer's kernel may be holding others.
+    acknowledge_at: Option<Instant>,
 }
 
 impl Link {
@@ -72,6 +78,7 @@ impl Link {
             end: None,
             listed: false,
             turn: 0,
+            acknowledge_at: None,
         }
     }
 
@@ -92,7 +99,8 @@ impl Link {
     #[inline]
     pub fn needs_visit(&self) -> bool {
         let busy = |rail: &Rail| !rail.writer.is_idle() || rail.writer.is_holding();
-        self.end.is_some() || self.transfers.is_owing() || self.rails.iter().any(busy)
+        let owing = self.transfers.is_owing() || self.acknowledge_at.is_some();
+        self.end.is_some() || owing || self.rails.iter().any(busy)
     }
 
     #[inline]
@@ -110,8 +118,16 @@ impl Link {
         }
     }
 
+    /// Asks for the frames that the peer's kernel holds, if that is due or we are about to sleep.
+    pub fn acknowledge(&mut self, sleeping: bool) {
+        if self.acknowledge_at.take_if(|due| sleeping || Instant::now() >= *due).is_some() {
+            self.rails[0].socket.acknowledge();
+        }
+    }
+
     /// Writes some of what waits, and says whether any was written.
     pub fn push(&mut self, common: &mut Common) -> io::Result<bool> {
+        self.acknowledge(false);
         let (mut moved, mut stuck) = (false, 0);
         for _ in 0..TURNS * self.rails.len() {
             self.turn = (self.turn + 1) % self.rails.len();
@@ -175,7 +191,7 @@ impl Link {
             }
         }
         if delivery.holding {
-            socket.acknowledge();
+            self.acknowledge_at = Some(Instant::now() + GATHERING);
         }
         Ok(())
     }

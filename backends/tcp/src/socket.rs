@@ -51,8 +51,9 @@ impl Socket {
 
     /// Acknowledges what has come now, and not up to 40 ms later.
     pub fn acknowledge(&self) {
-        // An even value leaves later acknowledgements delayed, so that the sender goes on joining.
-        self.set(libc::TCP_QUICKACK, 2);
+        self.set(libc::TCP_QUICKACK, 1);
+        // Later ones are delayed again, so that the sender goes on joining.
+        self.set(libc::TCP_QUICKACK, 0);
     }
 
     /// Bytes that have come and not been read.

@@ -3,7 +3,8 @@
 //! Small frames are joined by the kernel, not in a buffer of ours, so that they leave even if the
 //! program makes no further call. A lone frame is sent at once. From the third frame between two
 //! polls, the kernel holds a frame until the one before is acknowledged. Such frames are marked,
-//! and the receiver acknowledges them as it reads, so none waits longer than a round trip.
+//! and a receiver that polls acknowledges them within microseconds, not after the kernel's 40 ms.
+//! The sender's next poll ends the holding too.
 
 use std::io;
 

@@ -30,7 +30,7 @@ pub fn all() -> Vec<Stack> {
     vec![
         mpi("pml", "Halyard pml", OpenMpi4, Pml),
         mpi("pml-shm", "Halyard pml, only self and shm", OpenMpi4, Pml).with("HALYARD_BACKENDS=self,shm"),
-        mpi("pml-tcp", "Halyard pml, tcp", OpenMpi4, Pml).with("HALYARD_BACKENDS=self,tcp"),
+        mpi("pml-tcp", "Halyard pml, tcp", OpenMpi4, Pml).with("HALYARD_BACKENDS=self,tcp HALYARD_TCP_INTERFACES=lo"),
         mpi("ofi", "Halyard, Open MPI 5", OpenMpi5, Ofi),
         mpi("ofi-mpich", "Halyard, MPICH", Mpich, Ofi),
         mpi("ofi-intel", "Halyard, Intel MPI", Intel, Ofi),
