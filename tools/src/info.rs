@@ -2,6 +2,8 @@
 //!
 //! It learns both by sending messages and reading the counters, so it cannot drift from the engine.
 
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -59,6 +61,10 @@ impl Probe {
         Ok(Self { sender, receiver, peer, patience: settings.connect_timeout })
     }
 
+    fn hosts(&self) -> Vec<IpAddr> {
+        self.sender.address().listeners().map(|listener| listener.ip()).collect()
+    }
+
     /// Sends `length` bytes, and says how they went.
     fn protocol(&self, length: usize) -> Result<Protocol> {
         let (sender, receiver) = (&self.sender, self.receiver.as_ref().unwrap_or(&self.sender));
@@ -114,6 +120,10 @@ struct Finding {
     name: String,
     /// Whether `HALYARD_BACKENDS` lets jobs use it.
     allowed: bool,
+    /// Its file, if it is a plugin.
+    plugin: Option<PathBuf>,
+    /// Where peers on other machines would make first contact, best first.
+    hosts: Vec<IpAddr>,
     ladder: Result<Ladder>,
 }
 
@@ -125,11 +135,13 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let examine = |name: String| {
         let allowed = allowed.contains(&name);
         // A backend that is ruled out stays shut: opening `tcp` would listen on a port.
-        let ladder = match allowed {
-            true => Probe::open(&name, &settings).and_then(|probe| probe.ladder()),
+        let probe = match allowed {
+            true => Probe::open(&name, &settings),
             false => Err(anyhow::anyhow!("HALYARD_BACKENDS leaves it out")),
         };
-        Finding { name, allowed, ladder }
+        let hosts = probe.as_ref().map(Probe::hosts).unwrap_or_default();
+        let plugin = Backends::plugin_file(&name, &settings);
+        Finding { name, allowed, plugin, hosts, ladder: probe.and_then(|probe| probe.ladder()) }
     };
     let findings = Vec::from_iter(names.into_iter().map(examine));
     if arguments.json {
@@ -151,15 +163,28 @@ impl Finding {
             Ok(ladder) => about["protocols"] = ladder.iter().map(step).collect(),
             Err(reason) => about["reason"] = reason.to_string().into(),
         }
+        if let Some(file) = &self.plugin {
+            about["plugin"] = file.to_string_lossy().into();
+        }
+        if !self.hosts.is_empty() {
+            about["listens_at"] = self.hosts.iter().map(IpAddr::to_string).collect();
+        }
         about
     }
 
     fn print(&self) {
+        println!("\n{}: {}", self.name, if self.ladder.is_ok() { "usable" } else { "not usable" });
+        if let Some(file) = &self.plugin {
+            println!("  {:16}{}", "plugin", file.display());
+        }
         let ladder = match &self.ladder {
             Ok(ladder) => ladder,
-            Err(reason) => return println!("\n{}: not usable\n  {reason}", self.name),
+            Err(reason) => return println!("  {reason}"),
         };
-        println!("\n{}: usable", self.name);
+        if !self.hosts.is_empty() {
+            let hosts = Vec::from_iter(self.hosts.iter().map(IpAddr::to_string));
+            println!("  {:16}{}", "listens at", hosts.join(", "));
+        }
         for (index, &(from, protocol)) in ladder.iter().enumerate() {
             let sizes = match (ladder.get(index + 1), from) {
                 (Some((next, _)), _) => format!("up to {}", bytes(next - 1)),

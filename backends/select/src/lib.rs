@@ -5,9 +5,11 @@
 mod open;
 mod plugins;
 mod queues;
+mod shortfall;
 
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use halyard_hal::plugin::Plugin;
 use halyard_hal::{
@@ -18,9 +20,9 @@ use halyard_loopback::Loopback;
 use halyard_shm::Shm;
 use halyard_tcp::Tcp;
 
-use open::Shortfall;
 pub use plugins::load as load_plugin;
 pub use queues::{examine_queues, open_queues};
+pub use shortfall::Shortfall;
 
 /// One open backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +47,7 @@ pub struct Backends {
     tcp: Option<Tcp>,
     plugins: Vec<Plugin>,
     lanes: Vec<(String, Lane)>,
-    shortfall: Option<Shortfall>,
+    shortfall: Option<Arc<Shortfall>>,
 }
 
 /// Runs `$call` on the backend of `$lane`; `$access` is `as_ref` or `as_mut`.
@@ -90,6 +92,11 @@ impl Backends {
         }
     }
 
+    /// What to ask before a connection is made for the backend, if it stands in for a better one.
+    pub fn shortfall(&self, lane: Lane) -> Option<Arc<Shortfall>> {
+        self.shortfall.clone().filter(|_| lane == Lane::Tcp)
+    }
+
     /// See [`Endpoint::card`].
     pub fn card(&self, lane: Lane) -> Card {
         on_lane!(self.as_ref(lane), backend => backend.card())
@@ -97,9 +104,6 @@ impl Backends {
 
     /// See [`Endpoint::attach`].
     pub fn attach(&mut self, lane: Lane, peer: Peer, contact: Contact) -> Result<Reach> {
-        if let (Lane::Tcp, None, Some(shortfall)) = (lane, contact.process, &self.shortfall) {
-            shortfall.report()?;
-        }
         self.reaches_out |= matches!(lane, Lane::Tcp | Lane::Plugin(_));
         on_lane!(self.as_mut(lane), backend => backend.attach(peer, contact))
     }
@@ -202,5 +206,8 @@ impl Backends {
     /// See [`Endpoint::counters`].
     pub fn counters(&self, lane: Lane, report: &mut dyn FnMut(&str, u64)) {
         on_lane!(self.as_ref(lane), backend => backend.counters(report));
+        if let Some(shortfall) = self.shortfall(lane) {
+            report("connections_in_place_of_rdma", shortfall.connections());
+        }
     }
 }

@@ -29,7 +29,8 @@ pub fn find(settings: &Settings) -> BTreeMap<String, PathBuf> {
 fn backend_name(file: &OsStr) -> Option<&str> {
     let name = file.to_str()?.strip_prefix("libhalyard_backend_")?.strip_suffix(".so")?;
     let plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
-    (plain && (1..=32).contains(&name.len())).then_some(name)
+    let built_in = ["self", "shm", "tcp"].contains(&name);
+    (plain && !built_in && (1..=32).contains(&name.len())).then_some(name)
 }
 
 /// What stands before the last `bin` or `lib` in the path of the file that holds this code.

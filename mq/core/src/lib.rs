@@ -32,6 +32,9 @@ pub use endpoint::{Builder, Completed, Endpoint, Request, SharedEndpoint};
 pub use engine::ActiveMessage;
 pub use halyard_config::Settings;
 pub use halyard_hal::{Claim, Envelope, Error, ErrorKind, Outcome, Peer, Result, Selector, Tag};
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use service::fuzz::check_handshake;
 pub use statistics::Statistics;
 pub use wait::Deadline;
 

@@ -112,6 +112,7 @@ impl Engine {
             name: name.into(),
             card: backends.card(lane),
             network: backends.is_network(lane),
+            shortfall: backends.shortfall(lane),
         };
         let (domain, service) = Domain::start(settings, job, outward().map(offering).collect())?;
         let descriptors = backends.lanes().filter_map(|(_, lane)| backends.wait_descriptor(lane));

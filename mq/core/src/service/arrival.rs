@@ -14,6 +14,8 @@ use super::wire::{Challenge, Hello, Nonce, Opening, Proof, Reply, Role, Text, VE
 use super::{News, Shared, system};
 use crate::Address;
 
+const MALFORMED: &str = "it found our hello malformed";
+
 enum Stage {
     ReadOpening,
     ReadProof(Nonce),
@@ -95,7 +97,7 @@ impl Arrival {
     ) -> io::Result<Option<Peer>> {
         let (backend, contact) = match self.check(shared, hello) {
             Ok(checked) => checked,
-            Err(why) => return self.reply(shared, Reply::REFUSED, why).map(|()| None),
+            Err(why) => return self.reply(shared, Reply::REFUSED, &why).map(|()| None),
         };
         // The engine takes news under this lock, so no backend writes to the socket before we do.
         shared.update(|directory| {
@@ -134,19 +136,38 @@ impl Arrival {
         })
     }
 
+    /// Answers a request for a side channel, and says whether it is granted.
+    pub fn channel(&mut self, shared: &Shared, hello: &Hello) -> io::Result<bool> {
+        match self.backend(shared, hello) {
+            Ok(_) => self.reply(shared, Reply::ACCEPTED, "").map(|()| true),
+            Err(why) => self.reply(shared, Reply::REFUSED, &why).map(|()| false),
+        }
+    }
+
     fn accept(&mut self, shared: &Shared, peer: Peer, backend: usize) -> io::Result<()> {
         let card = &shared.offerings[backend].card;
         let reply = Reply::new(Reply::ACCEPTED, "", shared.introduction.to(peer, card));
         self.line.send(&reply, Some(card))
     }
 
-    fn check(&self, shared: &Shared, hello: &Hello) -> Result<(usize, Contact), &'static str> {
+    fn check(&self, shared: &Shared, hello: &Hello) -> Result<(usize, Contact), String> {
         if self.line.descriptor_dropped {
-            return Err("it has too many open files; raise its limit (ulimit -n)");
+            return Err("it has too many open files; raise its limit (ulimit -n)".into());
         }
+        let contact = self.line.contact(&hello.introduction).ok_or(MALFORMED)?;
+        Ok((self.backend(shared, hello)?, contact))
+    }
+
+    /// The offering that `hello` asks for, if this connection may have it.
+    fn backend(&self, shared: &Shared, hello: &Hello) -> Result<usize, String> {
         let name = hello.backend.read();
         let mut offerings = shared.offerings.iter();
         let backend = offerings.position(|it| it.name == name && it.network != self.line.local);
-        backend.zip(self.line.contact(&hello.introduction)).ok_or("it found our hello malformed")
+        let backend = backend.ok_or(MALFORMED)?;
+        shared.offerings[backend].tolerate().map_err(|error| {
+            halyard_config::warn_once!("refused a connection: {error}");
+            format!("at its end, {error}")
+        })?;
+        Ok(backend)
     }
 }

@@ -183,6 +183,14 @@ impl Dial {
         }
     }
 
+    /// Whether the handshake on `line`, whose far end has said all that it will, makes a link.
+    #[cfg(any(test, fuzzing))]
+    pub fn succeeds_on(&mut self, shared: &Shared, line: Line, nonce: Nonce) -> bool {
+        let route = Route::Abstract(String::new());
+        self.converse(shared, &mut Attempt { route, line, nonce, stage: Stage::SendOpening })
+            .is_ok()
+    }
+
     fn start(&mut self, shared: &Shared, route: &Route) -> Outcome<(), Setback> {
         let line = route.connect()?;
         let mut events = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
@@ -374,7 +382,10 @@ fn choose_backend(shared: &Shared, challenge: &Challenge, local: bool) -> Outcom
     });
     match chosen {
         Some(backend) if local && shared.offerings[backend].network => Err(Setback::WantsNetwork),
-        Some(backend) => Ok(backend),
+        Some(backend) => match shared.offerings[backend].tolerate() {
+            Ok(()) => Ok(backend),
+            Err(error) => Err(Setback::Final(error.kind(), error.to_string())),
+        },
         None => {
             let (ours, place) = (shared.backend_names(), if local { "this" } else { "another" });
             let why = format!(

@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use halyard_config::{Settings, debug, info};
+use halyard_config::{Settings, debug, info, log};
 use halyard_hal::{Error, ErrorKind, Result, cpu};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
@@ -107,10 +107,10 @@ pub(super) struct Interfaces {
 
 impl Interfaces {
     pub fn choose(settings: &Settings) -> Result<Self> {
-        Self::choose_among(Interface::all(), &settings.tcp_interfaces)
+        Self::choose_among(Interface::all(), &settings.tcp_interfaces, log::rank().unwrap_or(0))
     }
 
-    fn choose_among(all: Vec<Interface>, words: &[String]) -> Result<Self> {
+    fn choose_among(all: Vec<Interface>, words: &[String], rank: u32) -> Result<Self> {
         let all_excluded = words.first().is_some_and(|word| word.starts_with('^'));
         let (excluded, wanted): (Vec<&str>, Vec<&str>) = words
             .iter()
@@ -123,9 +123,13 @@ impl Interfaces {
         if chosen.iter().any(|it| !it.host().is_loopback()) {
             chosen.retain(|it| !it.host().is_loopback());
         }
-        chosen.sort_by_key(|it| {
-            (place(it), it.bridge, Reverse(it.speed), it.host().is_ipv6(), it.far)
-        });
+        let order =
+            |it: &Interface| (place(it), it.bridge, Reverse(it.speed), it.host().is_ipv6(), it.far);
+        chosen.sort_by_key(order);
+        // Ranks take turns, so that small messages do not all crowd one of several equals.
+        for equals in chosen.chunk_by_mut(|left, right| order(left) == order(right)) {
+            equals.rotate_left(rank as usize % equals.len());
+        }
         let absent = wanted.iter().find(|word| !all.iter().any(|it| it.matches(word)));
         let problem = match absent {
             Some(word) => format!("no interface that is up matches {word:?}"),
@@ -229,7 +233,18 @@ mod tests {
             Interface { name: name.into(), subnet, bridge, speed, far }
         });
         let words: Vec<_> = words.split_terminator(',').map(String::from).collect();
-        Interfaces::choose_among(all.into(), &words)
+        Interfaces::choose_among(all.into(), &words, 0)
+    }
+
+    #[test]
+    fn ranks_take_turns_among_the_nearest_equals() {
+        let all = [("ib0", false), ("ib1", true), ("ib2", false)].map(|(name, far)| {
+            let subnet = Subnet::parse("192.0.2.1/24").unwrap();
+            Interface { name: name.into(), subnet, bridge: false, speed: 1000, far }
+        });
+        let first =
+            |rank| Interfaces::choose_among(all.to_vec(), &[], rank).unwrap().chosen.remove(0);
+        assert_eq!([0, 1, 2, 3].map(|rank| first(rank).name), ["ib0", "ib2", "ib0", "ib2"]);
     }
 
     #[test]

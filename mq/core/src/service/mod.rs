@@ -7,6 +7,8 @@ mod arrival;
 mod channel;
 mod dial;
 mod directory;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod interfaces;
 mod line;
 mod route;
@@ -28,6 +30,7 @@ use std::time::Duration;
 
 use halyard_config::{Settings, log};
 use halyard_hal::{Card, Contact, Descriptor, Error, Peer, Result};
+use halyard_select::Shortfall;
 use nix::sys::epoll::EpollFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
@@ -48,6 +51,15 @@ pub(crate) struct Offering {
     pub card: Card,
     /// Whether it gets a TCP connection. If not, it gets a Unix socket, and only local peers.
     pub network: bool,
+    /// Set if it stands in for a better backend.
+    pub shortfall: Option<Arc<Shortfall>>,
+}
+
+impl Offering {
+    /// Whether the settings let one more link, rail or side channel use it.
+    fn tolerate(&self) -> Result<()> {
+        self.shortfall.as_deref().map_or(Ok(()), Shortfall::tolerate)
+    }
 }
 
 /// What has become of a peer. It is told in this order, and only a rail more than once.

@@ -12,7 +12,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 fn offering(name: &str) -> Offering {
     let descriptor = Descriptor::new(std::fs::File::open("/dev/null").unwrap());
     let card = Card { bytes: name.into(), descriptor: Some(Arc::new(descriptor)) };
-    Offering { name: name.into(), card, network: name == "tcp" }
+    Offering { name: name.into(), card, network: name == "tcp", shortfall: None }
 }
 
 fn start(backends: &[&str]) -> Service {

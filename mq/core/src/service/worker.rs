@@ -272,7 +272,9 @@ impl Worker {
             }
             (Hello::RAIL, Ok(address)) => arrival.rail(&self.shared, &address, &hello),
             (Hello::CHANNEL, _) => {
-                arrival.reply(&self.shared, Reply::ACCEPTED, "")?;
+                if !arrival.channel(&self.shared, &hello)? {
+                    return Ok(());
+                }
                 let (socket, token) = (arrival.line.socket.clone(), Token::Accepted(serial));
                 self.shared.poller.watch(&socket, EpollFlags::EPOLLIN, token.into())?;
                 self.shared.watch_silence(None, &arrival.line);

@@ -56,7 +56,8 @@ impl Node {
         let mut settings = Settings::default();
         settings.one_sided_map = way != Way::Unmapped;
         settings.shm_cma = way != Way::Served;
-        let offering = Offering { name: "shm".into(), card: Card::default(), network: false };
+        let offering =
+            Offering { name: "shm".into(), card: Card::default(), network: false, shortfall: None };
         let (domain, service) = Domain::start(&settings, None, vec![offering]).unwrap();
         Self { domain, service, way }
     }
