@@ -112,9 +112,17 @@ suite-mpi: setup-libfabric setup-openmpi setup-ompi5 setup-mpich setup-impi setu
 	$(call clients,mpi)
 
 SUITES += net
-suite-net: setup-namespaces setup-openmpi stage
+suite-net: setup-namespaces setup-openmpi setup-mpich setup-slurm stage
 	$(CARGO) build -p halyard-hal --examples
 	$(call clients,net)
+	$(MAKE) fuzz FUZZ="-runs=100000 -seed=1 -verbosity=0"
+
+# FUZZ holds libFuzzer's options. An input that fails is left in the build directory.
+FUZZ ?= -max_total_time=600
+.PHONY: fuzz
+fuzz: setup-toolchain setup-fuzz
+	RUSTC_WORKSPACE_WRAPPER="$(abspath tests/fuzz/instrument.sh)" $(CARGO) run -p halyard-tests \
+		--example fuzz --features libfuzzer-sys -- -len_control=0 -max_len=1024 -artifact_prefix="$(TARGET)/" $(FUZZ)
 
 SUITES += psm2
 suite-psm2: $(addprefix setup-,psm2 namespaces openmpi impi mpi4py nvcc) stage

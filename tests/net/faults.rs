@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use halyard::one_sided::{Atomic, Options};
 use halyard::{Endpoint, ErrorKind, Outcome, Peer, Request, Selector};
 use halyard_tests::{DEADLINE, Run, again, role};
 
@@ -50,8 +51,10 @@ fn killed_peer_fails_its_operations_by_name_and_others_carry_on() {
         victim.wait_for_line("offered");
         let (requests, process) = (start_both(&survivor, peer), victim.pid());
         pass(&survivor, &bystander, 8);
+        let killed = Instant::now();
         drop(victim);
         assert_lost(&survivor, peer, requests, &format!("pid {process} on"));
+        println!("failed after {:?}", killed.elapsed());
         converse(&survivor, &bystander, "tcp");
     });
 }
@@ -70,8 +73,28 @@ fn cut_link_fails_its_peer_at_both_ends_and_others_carry_on() {
             [(); 2].map(|()| right.start_receive(Selector::tag(5).from(to_left), vec![]).unwrap());
         assert_lost(&left, to_right, start_both(&left, to_right), "silent for 2s");
         assert_lost(&right, to_left, waits, "HALYARD_LINK_TIMEOUT");
+        println!("failed after {:?}", cut.elapsed());
         assert!(cut.elapsed() < Duration::from_secs(60));
         converse(&left, &bystander, "tcp");
+    });
+}
+
+#[test]
+fn cut_link_fails_one_sided_operations_by_name() {
+    isolated(|| {
+        let [near, far] = Host::pair();
+        let (origin, target) = (near.open(&IMPATIENT), far.open(&IMPATIENT));
+        let region = target.domain().allocate(8, Options::default()).unwrap();
+        let (peer, mut context) = (pass(&origin, &target, 8), origin.domain().context());
+        let remote = context.attach(peer, &region.key()).unwrap();
+        assert_eq!(context.fetch_atomic(remote.at(0), Atomic::Add(1u64)).unwrap(), 0);
+        far.run("ip address flush dev rail0");
+        let get = context.get(remote.at(0), &mut [0; 8]);
+        let put = context.put(remote.at(0), &[0; 8]).and_then(|()| context.quiet());
+        for error in [get.unwrap_err(), put.unwrap_err()] {
+            assert_eq!(error.kind(), ErrorKind::PeerLost);
+            assert!(error.to_string().contains(&peer.to_string()), "{error}");
+        }
     });
 }
 

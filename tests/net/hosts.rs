@@ -9,13 +9,19 @@ use std::process::{self, Command};
 use std::thread;
 
 use halyard::Endpoint;
-use halyard_tests::{Run, again, role, skip};
+use halyard_tests::{Output, Run, again, report_skip, role};
 use nix::sched::{CloneFlags, setns, unshare};
 
 /// Runs `test` in a process of its own, where [`Host::new`] works.
 pub fn isolated(test: impl FnOnce()) {
+    isolated_output(test).inspect(|output| print!("{}", output.stdout));
+}
+
+/// The same, and gives what that process printed: `None` within it, or if the test is skipped.
+pub fn isolated_output(test: impl FnOnce()) -> Option<Output> {
     if role().is_some() {
-        return test();
+        test();
+        return None;
     }
     let unshare = || {
         let mut command = Command::new("unshare");
@@ -24,7 +30,8 @@ pub fn isolated(test: impl FnOnce()) {
     };
     let trial = unshare().args(["ip", "link", "add", "type", "veth"]).run();
     if !trial.status.success() {
-        skip!("cannot make network namespaces here: {}", trial.stderr.trim());
+        report_skip(&format!("cannot make network namespaces here: {}", trial.stderr.trim()));
+        return None;
     }
     let again = again("isolated");
     let variables = again.get_envs().filter_map(|(name, value)| Some((name, value?)));
@@ -32,6 +39,7 @@ pub fn isolated(test: impl FnOnce()) {
     let output =
         command.arg(again.get_program()).args(again.get_args()).envs(variables).run().succeeded();
     assert!(output.stdout.contains("1 passed"), "{output}");
+    Some(output)
 }
 
 /// A network namespace.

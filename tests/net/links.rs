@@ -164,17 +164,29 @@ fn containers_that_share_a_directory_use_shm_and_leave_no_file() {
 }
 
 #[test]
-fn falling_back_to_tcp_fails_if_so_set_and_spares_local_peers() {
-    isolated(|| {
-        let [near, far] = Host::pair();
-        let (strict, remote) = (near.open(&[("TCP_FALLBACK", "fail")]), far.open(&[]));
-        let error = refusal(&strict, &remote.address());
-        assert!(
-            error.contains("no RDMA plugin") && error.contains("HALYARD_TCP_FALLBACK"),
-            "{error}"
-        );
-        converse(&strict, &near.open(&[]), "shm");
+fn new_mapping_at_an_old_address_is_sent_as_it_is_now() {
+    const LENGTH: usize = 1 << 20;
+    let (sender, receiver, peer) = loopback_pair();
+    let receiving = thread::spawn(move || {
+        for round in 0..20 {
+            let mut bytes = vec![0; LENGTH];
+            receiver.receive(Selector::tag(2), &mut bytes, DEADLINE).unwrap();
+            assert!(bytes == pattern(LENGTH, round), "round {round}");
+        }
     });
+    let (mut place, rights) = (std::ptr::null_mut(), libc::PROT_READ | libc::PROT_WRITE);
+    for round in 0..20 {
+        let fixed = if round > 0 { libc::MAP_FIXED } else { 0 };
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | fixed;
+        // SAFETY: it replaces only the last round's mapping, which nothing borrows any more.
+        let bytes = unsafe {
+            place = libc::mmap(place, LENGTH, rights, flags, -1, 0);
+            std::slice::from_raw_parts_mut(place.cast(), LENGTH)
+        };
+        bytes.copy_from_slice(&pattern(LENGTH, round));
+        sender.send(peer, 2, bytes).unwrap();
+    }
+    receiving.join().unwrap();
 }
 
 #[test]

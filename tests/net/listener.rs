@@ -1,6 +1,5 @@
 //! What an endpoint's TCP listener lets in. Each test dials only a listener that it opened.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::thread;
@@ -9,7 +8,7 @@ use halyard::{Address, Peer};
 use halyard_tests::DEADLINE;
 
 use crate::hosts::{Host, isolated};
-use crate::talk::{LOOPBACK, converse, pattern, refusal, try_open};
+use crate::talk::{LOOPBACK, converse, descriptors, pattern, refusal, try_open};
 
 const PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 5000);
 const AT_PORT: [(&str, &str); 3] = [LOOPBACK[0], LOOPBACK[1], ("TCP_PORTS", "5000")];
@@ -57,7 +56,6 @@ fn absent_interface_fails_start_up_and_the_real_ones_are_listed() {
 #[test]
 fn junk_and_silence_are_dropped_and_keep_no_peer_out() {
     const SILENT: usize = 400;
-    let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
     isolated(|| {
         Host::new().enter(|| {
             let (server, client) = (try_open(&AT_PORT).unwrap(), try_open(&LOOPBACK).unwrap());
@@ -73,7 +71,7 @@ fn junk_and_silence_are_dropped_and_keep_no_peer_out() {
             assert!(descriptors() < before + SILENT + 80);
             for mut stream in silent {
                 stream.set_read_timeout(Some(DEADLINE)).unwrap();
-                assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+                assert_eq!(stream.read_to_end(&mut Vec::new()).unwrap(), 0);
             }
         });
     });

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use halyard_tests::{Run, Scratch, staged};
+use halyard_tests::{Run, Scratch, halyard, staged};
 
 use crate::talk::{converse, try_open};
 
@@ -72,9 +72,26 @@ fn installed_plugin_is_found_and_gets_the_settings_and_the_log_of_its_host() {
         ("HALYARD_TCP_INTERFACES", "lo"),
     ];
     let output = Command::new(program).arg("info").envs(settings).run().succeeded();
-    assert!(output.stdout.contains("example"), "{output}");
+    let shown =
+        format!("example: usable\n  {:16}{}\n", "plugin", file(&folder, "example").display());
+    assert!(output.stdout.contains(&shown), "{output}");
     assert!(
         output.stderr.contains("] the example backend sees a connect timeout of 77s"),
         "{output}"
     );
+}
+
+#[test]
+fn info_gives_each_plugins_file_and_reason_and_where_tcp_listens() {
+    let (folder, mut info) = (Scratch::new(), halyard());
+    compile(&folder, "old", "const unsigned HALYARD_BACKEND[2] = {0, 8};");
+    info.args(["info", "--json"]).env("HALYARD_BACKEND_PATH", &*folder);
+    let output = info.env("HALYARD_TCP_INTERFACES", "127.0.0.1").run().succeeded();
+    let report: serde_json::Value = serde_json::from_str(&output.stdout).unwrap();
+    let backends = report["backends"].as_array().unwrap();
+    let [old, tcp] =
+        ["old", "tcp"].map(|name| backends.iter().find(|it| it["name"] == name).unwrap());
+    assert_eq!(old["plugin"], file(&folder, "old").to_str().unwrap());
+    assert!(old["reason"].as_str().unwrap().contains("its table is version 0"), "{output}");
+    assert_eq!((&tcp["usable"], &tcp["listens_at"][0]), (&true.into(), &"127.0.0.1".into()));
 }

@@ -27,6 +27,11 @@ pub fn until(awaited: &str, mut done: impl FnMut() -> bool) {
     }
 }
 
+/// How many files this process has open.
+pub fn descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
 /// Bytes that depend on their offset and on `seed`.
 pub fn pattern(length: usize, seed: usize) -> Vec<u8> {
     (0..length).map(|at| (at % 251 + at / 4099 + seed) as u8).collect()

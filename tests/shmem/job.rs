@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
+pub use halyard_tests::slurm_obstacle;
 use halyard_tests::{Mpi, Report, Run, Scratch, Stats, Via, compile, halyard, repository, staged};
 
 /// What starts the PEs.
@@ -121,14 +122,4 @@ impl Job {
 /// The one-sided operations that all PEs started on `path`.
 pub fn operations(stats: &Stats, path: &str) -> u64 {
     stats.sum(&format!("/one_sided/{path}/operations"))
-}
-
-/// Why a Slurm cluster cannot be made here, if it cannot.
-pub fn slurm_obstacle() -> Option<&'static str> {
-    if !Path::new("/usr/sbin/slurmctld").exists() {
-        return Some("Slurm is not installed; see tools/setup");
-    }
-    let isolated =
-        Command::new("unshare").args(["--net", "--pid", "-f", "--mount-proc", "true"]).run();
-    (!isolated.status.success()).then_some("only root may make the namespaces for a private Slurm")
 }

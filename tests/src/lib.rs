@@ -6,6 +6,7 @@ mod mpi;
 mod places;
 mod process;
 mod roles;
+mod slurm;
 pub mod standin;
 mod stats;
 pub mod workloads;
@@ -18,6 +19,7 @@ pub use mpi::{Job, Mpi, Report, Via};
 pub use places::{Scratch, cached, halyard, repository, staged};
 pub use process::{DEADLINE, Output, Run, Running};
 pub use roles::{again, in_time, refuse, role};
+pub use slurm::slurm_obstacle;
 pub use stats::Stats;
 
 /// Ends a test that cannot run here, and says why. `make test` counts it as skipped.
