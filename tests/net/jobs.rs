@@ -56,6 +56,7 @@ impl Cluster {
         let stats = self.home.join("stats");
         mpi.activate(command).env("TMPDIR", &*self.home).env("HALYARD_STATS", &stats);
         let output = self.hosts[0].enter(|| command.run()).succeeded();
+        assert!(stats.exists(), "no rank left its counters: {output}");
         let stats = Stats::read(&stats);
         assert!(!output.stderr.contains("halyard "), "a healthy run prints nothing: {output}");
         Report { output, stats }
