@@ -23,7 +23,8 @@ const NONCE: [u8; 16] = [7; 16];
 fn start() -> Service {
     let offering =
         Offering { name: "shm".into(), card: Card::default(), network: false, shortfall: None };
-    Service::start(&Settings::default(), vec![offering], Box::new(|_| unreachable!())).unwrap()
+    Service::start(&Settings::default(), None, vec![offering], Box::new(|_| unreachable!()))
+        .unwrap()
 }
 
 /// Our end of a connection, and the far end.
