@@ -6,11 +6,10 @@
 use std::collections::VecDeque;
 use std::mem::offset_of;
 
-use halyard::raw::MatchedQueue;
-use halyard::{Error, Outcome, Peer};
+use halyard::{Error, Peer};
 
 use crate::abi::*;
-use crate::boundary::{Errno, Result, require};
+use crate::boundary::Errno;
 use crate::state::State;
 
 /// In an entry's flags, where libfabric has no flag: its failure is in `Entries::failures`.
@@ -91,7 +90,6 @@ impl Entries {
 }
 
 /// The program's array of entries, each the first `BYTES` of an `fi_cq_tagged_entry`.
-#[derive(Clone, Copy)]
 pub struct Array<const BYTES: usize> {
     first: *mut u8,
     room: usize,
@@ -108,7 +106,7 @@ impl<const BYTES: usize> Array<BYTES> {
 
     /// Field by field, since a copy with wider moves would stall on the stores that made the entry.
     #[inline(always)]
-    fn write(self, index: usize, entry: &Entry, state: &State) {
+    fn write(&self, index: usize, entry: &Entry, state: &State) {
         assert!(index < self.room);
         // SAFETY: the arrays have that room, and only fields within `BYTES` are written.
         unsafe {
@@ -131,25 +129,24 @@ impl<const BYTES: usize> Array<BYTES> {
 
     /// Takes the successes at the head of the endpoint's `queue`.
     #[inline(always)]
-    pub fn fill(self, state: &mut State, queue: usize) -> Result<usize> {
+    pub fn fill(&self, state: &mut State, queue: usize) -> Taken {
         if !state.queues[queue].is_empty() || state.has_one_sided_work() {
             return self.fill_from_list(state, queue, 0);
         }
         let mut taken = 0;
         while taken < self.room {
-            let Some(completion) = state.engine.next_completion() else {
-                return require(taken > 0, FI_EAGAIN).map(|()| taken);
+            let Some((entry, unusual)) = state.next_message() else {
+                return Taken::or_else(taken, FI_EAGAIN);
             };
-            let entry = state.entry_of(&completion);
             let telling = FI_COMPLETION | FI_MULTI_RECV | FI_DISCARD | state.counted;
-            if matches!(completion.outcome, Outcome::Done)
+            if unusual.is_none()
                 && entry.flags & telling == FI_COMPLETION
                 && state.queue_for(entry.flags) == queue
             {
                 self.write(taken, &entry, state);
                 taken += 1;
             } else {
-                state.finish_message(entry, completion.outcome);
+                state.finish_message(entry, unusual);
                 break;
             }
         }
@@ -157,18 +154,44 @@ impl<const BYTES: usize> Array<BYTES> {
     }
 
     #[inline(never)]
-    fn fill_from_list(self, state: &mut State, queue: usize, mut taken: usize) -> Result<usize> {
+    fn fill_from_list(&self, state: &mut State, queue: usize, mut taken: usize) -> Taken {
         state.collect();
         while let Some(entry) = state.queues[queue].entries.front() {
             if entry.flags & FAILED != 0 {
-                return require(taken > 0, FI_EAVAIL).map(|()| taken);
+                return Taken::or_else(taken, FI_EAVAIL);
             } else if taken == self.room {
-                return Ok(taken);
+                return Taken(taken.cast_signed());
             }
             self.write(taken, entry, state);
             state.queues[queue].entries.pop_front();
             taken += 1;
         }
-        require(taken > 0, FI_EAGAIN).map(|()| taken)
+        Taken::or_else(taken, FI_EAGAIN)
+    }
+}
+
+/// The result of a read: a count, or a negative error number. It stays in a register, where a
+/// `Result` would go through memory and stall each poll.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Taken(isize);
+
+impl Taken {
+    pub const NOTHING: Self = Self::or_else(0, FI_EAGAIN);
+    pub const BROKEN: Self = Self::or_else(0, FI_EOTHER);
+
+    #[inline(always)]
+    const fn or_else(count: usize, error: i16) -> Self {
+        Self(if count > 0 { count.cast_signed() } else { -(error as isize) })
+    }
+
+    #[inline(always)]
+    pub fn succeeded(self) -> bool {
+        self.0 >= 0
+    }
+
+    /// `None` if the queue was empty.
+    pub fn news(self) -> Option<Self> {
+        (self != Self::NOTHING).then_some(self)
     }
 }

@@ -5,9 +5,7 @@
 
 use std::mem::MaybeUninit;
 
-use halyard::raw::{
-    Buffer, Completion, Engine, MatchedQueue, Packer, Payload, RequestId, SendMode, Span,
-};
+use halyard::raw::{Buffer, MatchedQueue, Packer, Payload, RequestId, SendMode, Span};
 use halyard::{Claim, Envelope, Outcome, Peer, Selector, Tag};
 use libc::iovec;
 
@@ -112,10 +110,10 @@ impl Endpoint {
         // SAFETY: the caller's promise.
         let buffer = if flags & FI_INJECT == 0 { buffer } else { unsafe { copy_of(buffer) }? };
         let flags = FI_SEND | label.kind() | flags & FI_COMPLETION;
-        let word = state.pending.vacant_key() as u64;
+        let word = state.next_word();
         // SAFETY: the caller's promise.
         match unsafe { state.engine.send(peer, label.encode(), buffer, mode, word) }? {
-            Some(request) => _ = state.pending.insert(Pending { context, flags, request }),
+            Some(request) => state.track(request, context, flags),
             None => state.succeed(Entry::new(context, flags)),
         }
         Ok(())
@@ -186,7 +184,9 @@ impl State {
         flags: u64,
     ) -> Result {
         // SAFETY: the caller's promise.
-        self.track(context, flags, |engine, word| unsafe { engine.receive(selector, buffer, word) })
+        let request = unsafe { self.engine.receive(selector, buffer, self.next_word()) }?;
+        self.track(request, context, flags | FI_RECV);
+        Ok(())
     }
 
     /// Like [`State::post`], for a claimed message.
@@ -201,39 +201,46 @@ impl State {
         flags: u64,
     ) -> Result {
         // SAFETY: the caller's promise.
-        self.track(context, flags, |engine, word| unsafe {
-            engine.receive_claimed(claim, buffer, word)
-        })
-    }
-
-    #[inline(always)]
-    fn track(
-        &mut self,
-        context: Context,
-        flags: u64,
-        start: impl FnOnce(&mut Engine, u64) -> halyard::Result<RequestId>,
-    ) -> Result {
-        let request = start(&mut self.engine, self.pending.vacant_key() as u64)?;
-        self.pending.insert(Pending { context, flags: flags | FI_RECV, request });
+        let request = unsafe { self.engine.receive_claimed(claim, buffer, self.next_word()) }?;
+        self.track(request, context, flags | FI_RECV);
         Ok(())
     }
 
-    /// Ends the record of a completed message, and returns its entry as if it had succeeded.
+    /// The word by which the engine will name the next request that is tracked.
     #[inline(always)]
-    pub fn entry_of(&mut self, completion: &Completion) -> Entry {
-        let Pending { context, flags, .. } = self.pending.remove(completion.context as usize);
-        let mut entry = Entry::new(context, flags);
-        if flags & FI_RECV != 0 {
-            describe(&mut entry, completion.envelope);
-        }
-        entry
+    fn next_word(&self) -> u64 {
+        self.pending.vacant_key() as u64
+    }
+
+    #[inline(always)]
+    fn track(&mut self, request: RequestId, context: Context, flags: u64) {
+        self.pending.insert(Pending { context, flags, request });
+    }
+
+    /// Ends the record of the oldest completed message. Returns its entry as if it had succeeded,
+    /// and its outcome if it did not.
+    #[inline(always)]
+    pub fn next_message(&mut self) -> Option<(Entry, Option<Outcome>)> {
+        self.engine.read_completion(
+            #[inline(always)]
+            |completion| {
+                let Pending { context, flags, .. } =
+                    self.pending.remove(completion.context as usize);
+                let mut entry = Entry::new(context, flags);
+                if flags & FI_RECV != 0 {
+                    describe(&mut entry, &completion.envelope);
+                }
+                let outcome = &completion.outcome;
+                (entry, (!matches!(outcome, Outcome::Done)).then(|| outcome.clone()))
+            },
+        )
     }
 
     #[inline(never)]
-    pub fn finish_message(&mut self, mut entry: Entry, outcome: Outcome) {
+    pub fn finish_message(&mut self, mut entry: Entry, unusual: Option<Outcome>) {
         let discarded = entry.flags & FI_DISCARD != 0;
         entry.flags &= !FI_DISCARD;
-        let failure = match outcome {
+        let failure = match unusual.unwrap_or(Outcome::Done) {
             Outcome::Truncated { received } if !discarded => {
                 let overflow = std::mem::replace(&mut entry.length, received) - received;
                 Some(Failure { overflow, ..Failure::new(FI_ETRUNC) })
@@ -269,7 +276,7 @@ impl State {
 
 /// Enters what is known of a received message.
 #[inline(always)]
-pub fn describe(entry: &mut Entry, Envelope { peer, tag, length, .. }: Envelope) {
+pub fn describe(entry: &mut Entry, &Envelope { peer, tag, length, .. }: &Envelope) {
     (entry.source, entry.length) = (peer, length);
     (entry.tag, entry.data) = (tag.low(), tag.high().into());
     if tag.space() & HAS_DATA != 0 {

@@ -14,7 +14,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use crate::abi::*;
 use crate::boundary::*;
 use crate::domain::Domain;
-use crate::entries::{Array, Failure};
+use crate::entries::{Array, Failure, Taken};
 use crate::members::{Member, Members};
 
 /// The most bytes of `err_data`, which is the cause of a failure as a C string.
@@ -112,7 +112,7 @@ impl Queue {
     }
 
     #[inline(always)]
-    fn poll<const BYTES: usize>(&self, array: Array<BYTES>) -> Result<usize> {
+    fn poll<const BYTES: usize>(&self, array: &Array<BYTES>) -> Taken {
         match self.members.sole() {
             Some(member) => poll_one(member, array),
             None => self.poll_each(array),
@@ -120,33 +120,28 @@ impl Queue {
     }
 
     #[inline(never)]
-    fn poll_each<const BYTES: usize>(&self, array: Array<BYTES>) -> Result<usize> {
-        self.members.find(|member| news(poll_one(member, array))).unwrap_or(Err(Errno(FI_EAGAIN)))
+    fn poll_each<const BYTES: usize>(&self, array: &Array<BYTES>) -> Taken {
+        self.members.find(|member| poll_one(member, array).news()).unwrap_or(Taken::NOTHING)
     }
 }
 
 #[inline(always)]
-fn poll_one<const BYTES: usize>(member: &Member, array: Array<BYTES>) -> Result<usize> {
-    let mut taken = Ok(0);
+fn poll_one<const BYTES: usize>(member: &Member, array: &Array<BYTES>) -> Taken {
+    let mut taken = Taken::NOTHING;
     // A failure counts as an idle poll: a blocking probe is a loop of them, and must yield.
     member.core.poll(
         #[inline(always)]
         |state| {
             taken = array.fill(state, member.queue);
-            taken.ok()
+            taken.succeeded().then_some(())
         },
     );
     taken
 }
 
-/// The result of a read, unless the queue was empty.
-fn news(taken: Result<usize>) -> Option<Result<usize>> {
-    (!matches!(taken, Err(Errno(FI_EAGAIN)))).then_some(taken)
-}
-
-unsafe extern "C" fn read<const BYTES: usize>(queue: &Queue, into: *mut u8, room: usize) -> isize {
+unsafe extern "C" fn read<const BYTES: usize>(queue: &Queue, into: *mut u8, room: usize) -> Taken {
     // SAFETY: the array has that room.
-    count(|| queue.poll(unsafe { Array::<BYTES>::new(into, room, null_mut()) }))
+    shield(Taken::BROKEN, || queue.poll(&unsafe { Array::<BYTES>::new(into, room, null_mut()) }))
 }
 
 unsafe extern "C" fn read_from<const BYTES: usize>(
@@ -154,9 +149,9 @@ unsafe extern "C" fn read_from<const BYTES: usize>(
     into: *mut u8,
     room: usize,
     sources: *mut u64,
-) -> isize {
+) -> Taken {
     // SAFETY: the arrays have that room.
-    count(|| queue.poll_each(unsafe { Array::<BYTES>::new(into, room, sources) }))
+    shield(Taken::BROKEN, || queue.poll_each(&unsafe { Array::<BYTES>::new(into, room, sources) }))
 }
 
 unsafe extern "C" fn wait<const BYTES: usize>(
@@ -165,7 +160,7 @@ unsafe extern "C" fn wait<const BYTES: usize>(
     room: usize,
     condition: Unused,
     milliseconds: c_int,
-) -> isize {
+) -> Taken {
     // SAFETY: the array has that room.
     unsafe { wait_from::<BYTES>(queue, into, room, null_mut(), condition, milliseconds) }
 }
@@ -177,13 +172,15 @@ unsafe extern "C" fn wait_from<const BYTES: usize>(
     sources: *mut u64,
     _condition: Unused,
     milliseconds: c_int,
-) -> isize {
-    count(|| {
+) -> Taken {
+    shield(Taken::BROKEN, || {
         // SAFETY: the arrays have that room.
         let array = unsafe { Array::<BYTES>::new(into, room, sources) };
-        let (signalled, nothing) = (&queue.signalled, Err(Errno(FI_EAGAIN)));
+        let (signalled, nothing) = (&queue.signalled, Taken::NOTHING);
         let attempt = || {
-            news(queue.poll_each(array))
+            queue
+                .poll_each(&array)
+                .news()
                 .or_else(|| signalled.swap(false, Relaxed).then_some(nothing))
         };
         let taken = queue.members.wait(milliseconds, attempt, |state, index| {

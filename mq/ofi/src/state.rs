@@ -107,9 +107,8 @@ impl State {
     /// Moves all that has completed to its queue and counter.
     #[inline(never)]
     pub fn collect(&mut self) {
-        while let Some(completion) = self.engine.next_completion() {
-            let entry = self.entry_of(&completion);
-            self.finish_message(entry, completion.outcome);
+        while let Some((entry, unusual)) = self.next_message() {
+            self.finish_message(entry, unusual);
         }
         if self.has_one_sided_work() {
             self.collect_one_sided();

@@ -225,7 +225,7 @@ impl State {
         };
         match found {
             Some(envelope) => {
-                describe(&mut entry, envelope);
+                describe(&mut entry, &envelope);
                 self.report(entry);
             }
             None => self.report_failure(entry, Failure::new(FI_ENOMSG)),
