@@ -71,6 +71,18 @@ fn passes(mpi: Mpi, source: &str, arguments: &[&str], settings: &[(&str, &str)])
     report.stats
 }
 
+#[test]
+fn sites_own_choice_of_provider_gives_way() {
+    require!(OpenMpi4, OpenMpi5, Intel);
+    for (mpi, name) in [
+        (OpenMpi4, "OMPI_MCA_mtl_ofi_provider_include"),
+        (OpenMpi5, "OMPI_MCA_mtl_ofi_provider_include"),
+        (Intel, "I_MPI_OFI_PROVIDER"),
+    ] {
+        passes(mpi, WINDOWS, &[], &[(name, "psm2")]).assert_carried("shm", 20);
+    }
+}
+
 const WINDOWS: &str = "tests/mpi/clients/windows.c";
 
 fn one_sided_calls_are_the_providers(mpi: Mpi) {

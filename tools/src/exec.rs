@@ -60,7 +60,7 @@ pub fn main(Arguments { choice, report, mut command }: Arguments) -> Result<Exit
              Halyard's {through}",
             ledger.directory.display()
         );
-    } else if report {
+    } else if report && !totals.is_empty() {
         eprintln!("{mpi} ran over Halyard's {through}.");
         for (backend, sent) in totals {
             eprintln!("  {backend} carried {} messages, {} bytes", sent.messages, sent.bytes);

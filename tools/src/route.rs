@@ -126,7 +126,12 @@ fn installed(file: PathBuf) -> Result<PathBuf> {
 fn provider(mpi: &Mpi, libraries: &Path) -> Result<Vec<(&'static str, String)>> {
     let directory = libraries.join("libfabric");
     installed(directory.join("libhalyard-fi.so"))?;
-    let tagged_layer = [("OMPI_MCA_pml", "cm"), ("OMPI_MCA_mtl", "ofi")];
+    // A site often names its own fabric's provider in the MPI's terms, which outrank `FI_PROVIDER`.
+    let tagged_layer = [
+        ("OMPI_MCA_pml", "cm"),
+        ("OMPI_MCA_mtl", "ofi"),
+        ("OMPI_MCA_mtl_ofi_provider_include", "halyard"),
+    ];
     let mut variables = match mpi.family {
         // Debian's configuration turns off the one-sided component that runs over messages.
         Family::OpenMpi { major: ..5 } => {
@@ -144,7 +149,9 @@ fn provider(mpi: &Mpi, libraries: &Path) -> Result<Vec<(&'static str, String)>> 
         Family::Mpich => {
             settings(&[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")], &[])
         }
-        Family::Intel => settings(&[("I_MPI_FABRICS", "ofi")], &[]),
+        Family::Intel => {
+            settings(&[("I_MPI_FABRICS", "ofi"), ("I_MPI_OFI_PROVIDER", "halyard")], &[])
+        }
     };
     variables.push(("FI_PROVIDER", "halyard".into()));
     variables.push(prepend("FI_PROVIDER_PATH", &directory, ""));
