@@ -16,7 +16,7 @@ fn assert_reached_memory(stats: &Stats, operations: u64) {
 }
 
 fn mpi4py_passes(mpi: Mpi, exclusions: &[&str]) {
-    // This module converts datatypes for minutes and sends no message.
+    // This module is slow, and sends no message.
     let mut arguments = vec!["-e", "test_util_dtlib"];
     arguments.extend(exclusions.iter().flat_map(|pattern| ["-x", pattern]));
     let stats = mpi4py(job(mpi), &arguments, 2040).stats;
@@ -63,12 +63,23 @@ fn imb_one_sided_calls_run_on_intel_mpi() {
 
 /// Runs one of our own programs on three ranks, which must be all that prints.
 fn passes(mpi: Mpi, source: &str, arguments: &[&str], settings: &[(&str, &str)]) -> Stats {
-    let job = mpi.job(Via::Ofi, 3).options(&["--bind-to", "none"][..2 * usize::from(mpi != Intel)]);
+    let unbound: &[&str] = if mpi.is_open_mpi() { &["--bind-to", "none"] } else { &[] };
+    let job = mpi.job(Via::Ofi, 3).options(unbound);
     let job = settings.iter().fold(job, |job, (name, value)| job.env(name, value));
     let report = job.run(mpi.compile(source), arguments).succeeded();
     let output = report.output;
     assert!(output.stdout == "passed\n" && !output.stderr.contains("halyard"), "{output}");
     report.stats
+}
+
+#[test]
+fn threads_share_the_provider_on_each_open_mpi() {
+    require!(OpenMpi4, OpenMpi5);
+    // Open MPI's own loops spin through whole time slices unless ranks outnumber cores.
+    let yielding = [("OMPI_MCA_mpi_yield_when_idle", "1")];
+    for mpi in [OpenMpi4, OpenMpi5] {
+        passes(mpi, "tests/mpi/pml/threads.c", &[], &yielding).assert_carried("shm", 7200);
+    }
 }
 
 #[test]
