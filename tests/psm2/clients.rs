@@ -7,7 +7,8 @@ use std::process::Command;
 
 use halyard_tests::Mpi::{Intel, OpenMpi4};
 use halyard_tests::workloads::{imb, mpi4py};
-use halyard_tests::{Run, Via, halyard, refuse, require, skip, staged};
+use halyard_tests::{Run, Via, refuse, require, skip, staged};
+use nix::unistd::geteuid;
 
 use crate::{program, require_psm2, run};
 
@@ -97,9 +98,14 @@ fn job_keeps_the_real_devices_and_the_machine_gets_no_adapter() {
         "stat -Lc '%n %F %t %T' /dev/* /sys/class/*/ /sys/class/net/*/mtu | grep -v /dev/std
         script -qc 'echo a terminal' /dev/null; id -u";
     let outside = Command::new("sh").args(["-c", script]).run().succeeded().stdout;
-    let inside = halyard().args(["with-adapter", "sh", "-c", script]).run().succeeded().stdout;
+    // Without root's right to mount, so that it takes a user namespace.
+    let mut inside = Command::new("setpriv");
+    inside.args(geteuid().is_root().then_some("--bounding-set=-sys_admin"));
+    inside.arg(staged("bin/halyard")).args(["with-adapter", "sh", "-c", script]);
+    let inside = inside.run().succeeded().stdout;
     let added: Vec<_> = inside.lines().filter(|line| !outside.contains(line)).collect();
-    assert!(outside.lines().all(|line| inside.contains(line)), "{outside}\n{inside}");
+    let lost: Vec<_> = outside.lines().filter(|line| !inside.contains(line)).collect();
+    assert!(lost.is_empty(), "{lost:?}");
     assert!(added[0].starts_with("/dev/hfi1_0") && added.len() <= 2, "{added:?}");
     assert!(outside.contains("a terminal") && !fs::exists("/dev/hfi1_0").unwrap());
 }

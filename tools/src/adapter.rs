@@ -4,19 +4,18 @@
 //! every real device stays in its place.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use nix::NixPath;
 use nix::errno::Errno;
-use nix::libc::{self, MS_BIND, MS_NOSUID, MS_REC, MS_SLAVE, c_ulong};
+use nix::libc::{self, MS_BIND, MS_MOVE, MS_NOSUID, MS_REC, MS_SLAVE, c_ulong};
 use nix::sched::{CloneFlags, unshare};
-use nix::unistd::{getegid, geteuid};
+use nix::unistd::{getegid, geteuid, mkdtemp};
 
 const DEVICE: &str = "/dev/hfi1_0";
 const CLASS: &str = "/sys/class/infiniband";
@@ -72,32 +71,35 @@ fn enter_namespace() -> Result<()> {
 
 /// Lays a writable directory over `directory`, with all its entries but an adapter that is down.
 fn cover(directory: &Path) -> Result<()> {
-    let original = File::open(directory)?;
-    let beneath = Path::new("/proc/self/fd").join(original.as_raw_fd().to_string());
-    let entries = fs::read_dir(directory)?.collect::<Result<Vec<_>, _>>()?;
-    mount(Path::new("tmpfs"), directory, MS_NOSUID)?;
-    for entry in entries.iter().filter(|entry| entry.file_name() != "hfi1_0") {
-        let (source, target, kind) =
-            (beneath.join(entry.file_name()), entry.path(), entry.file_type()?);
-        let copy = || -> Result<()> {
-            if kind.is_symlink() {
-                return Ok(symlink(fs::read_link(&source)?, &target)?);
-            }
-            if target == Path::new("/dev/ptmx") {
-                // The kernel looks for `pts` beside it, and finds none beside a bound file.
-                fs::create_dir("/dev/.machine")?;
-                mount(&beneath, Path::new("/dev/.machine"), MS_BIND | MS_REC)?;
-                return Ok(symlink(".machine/ptmx", &target)?);
-            }
-            if kind.is_dir() { fs::create_dir(&target) } else { fs::write(&target, "") }?;
-            mount(&source, &target, MS_BIND | MS_REC)
-        };
-        copy().with_context(|| format!("cannot keep {}", target.display()))?;
+    let draft = mkdtemp(&env::temp_dir().join("halyard-XXXXXX"))?;
+    mount(Path::new("tmpfs"), &draft, MS_NOSUID)?;
+    for entry in fs::read_dir(directory)? {
+        let name = entry?.file_name();
+        let source = directory.join(&name);
+        if name != "hfi1_0" {
+            keep(&source, &draft.join(name))
+                .with_context(|| format!("cannot keep {}", source.display()))?;
+        }
     }
-    Ok(())
+    mount(&draft, directory, MS_MOVE)?;
+    Ok(fs::remove_dir(draft)?)
 }
 
-/// Mounts a tmpfs, unless `flags` ask for a binding or a change of propagation.
+/// Makes `target` lead to what `source` does.
+fn keep(source: &Path, target: &Path) -> Result<()> {
+    if source.is_symlink() {
+        return Ok(symlink(fs::read_link(source)?, target)?);
+    }
+    if source == Path::new("/dev/ptmx") {
+        // The kernel looks for `pts` beside it, and finds none beside a bound file.
+        keep(Path::new("/dev"), &target.with_file_name(".machine"))?;
+        return Ok(symlink(".machine/ptmx", target)?);
+    }
+    if source.is_dir() { fs::create_dir(target) } else { fs::write(target, "") }?;
+    mount(source, target, MS_BIND | MS_REC)
+}
+
+/// Mounts a tmpfs, unless `flags` ask for a binding, a move or a change of propagation.
 fn mount(source: &Path, target: &Path, flags: c_ulong) -> Result<()> {
     let (kind, options) = (c"tmpfs".as_ptr(), c"mode=755".as_ptr().cast());
     let status = source.with_nix_path(|source| {
