@@ -58,6 +58,8 @@ settings! {
 
     /// Whether local peers map each other's allocated regions for one-sided operations.
     one_sided_map: bool = "yes", Flag;
+    /// Whether one-sided operations between machines go by RDMA where they can.
+    one_sided_native: bool = "yes", Flag;
 
     /// The routes by which CUDA kernels may reach other ranks. The fastest that works is used.
     device_routes: Vec<String> = "direct,mlx5,proxy", Words;
@@ -110,6 +112,10 @@ settings! {
     rdma_retries: usize = "7", Count(0..=7);
     /// The most memory that stays registered between transfers. 0 turns the cache off.
     rdma_cache_bytes: usize = "4G", Size(0..=usize::MAX);
+    /// The longest message that `verbs` sends without waiting for its receive.
+    verbs_eager_limit: usize = "32K", Size(0..=8 * M);
+    /// The 8 KiB buffers that a `verbs` endpoint keeps posted for all its peers together.
+    verbs_receive_buffers: usize = "512", Count(16..=16384);
 
     /// How kernels reach peers through `mlx5`: `rc` has queues for each rank, and `dc` has queues
     /// that reach any. `auto` takes `dc` for large jobs.

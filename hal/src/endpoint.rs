@@ -154,6 +154,8 @@ pub trait Endpoint: Send {
     }
 
     /// Ends a registration, whose memory may then be freed. A transfer under way on it may fail.
+    ///
+    /// Where the settings allow a cache, memory that was only to be read may stay readable.
     fn deregister(&mut self, _registration: Registration) {}
 
     /// Starts one of [`Reach::transfers`], or returns `false` if there is no room now. A later poll

@@ -35,7 +35,8 @@ pub enum Operation {
     Get,
     /// Copies the local span to the peer, and finishes when the bytes have landed.
     Put,
-    /// Adds the first operand to a 64-bit word, and stores its former value in the local span.
+    /// Adds the first operand to a 64-bit word, and stores its former value in the local span,
+    /// unless that is empty.
     FetchAdd,
     /// Stores the first operand in a 64-bit word that equals the second, and fetches likewise.
     CompareSwap,

@@ -20,7 +20,7 @@ use halyard_loopback::Loopback;
 use halyard_shm::Shm;
 use halyard_tcp::Tcp;
 
-pub use plugins::load as load_plugin;
+pub use plugins::{load as load_plugin, load_one_sided};
 pub use queues::{examine_queues, open_queues};
 pub use shortfall::Shortfall;
 

@@ -51,8 +51,18 @@ fn install_prefix() -> Option<PathBuf> {
 
 /// Opens the plugin in `file`. [`ErrorKind::Invalid`] means that the file is no good.
 pub fn load(file: &Path, settings: &Settings) -> Result<Plugin> {
+    instantiate(file, settings, false)
+}
+
+/// Opens an endpoint for one-sided operations with the plugin `name`, if there is one that can.
+pub fn load_one_sided(name: &str, settings: &Settings) -> Result<Plugin> {
+    let absent = || Error::new(ErrorKind::Unsupported, "it is not a plugin");
+    instantiate(find(settings).get(name).ok_or_else(absent)?, settings, true)
+}
+
+fn instantiate(file: &Path, settings: &Settings, one_sided: bool) -> Result<Plugin> {
     // SAFETY: the symbol is the plugin's table.
-    let opened = unsafe { Plugin::open(symbol(file, Table::SYMBOL)?, settings) };
+    let opened = unsafe { Plugin::open(symbol(file, Table::SYMBOL)?, settings, one_sided) };
     opened.map_err(|error| match error.kind() {
         ErrorKind::Invalid => invalid(file, error),
         _ => error,

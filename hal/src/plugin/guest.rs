@@ -25,6 +25,16 @@ pub trait Backend: Endpoint + Sized {
     ///
     /// [`ErrorKind::Unsupported`] says that the machine lacks the hardware, which draws no warning.
     fn open(settings: &Settings) -> Result<Self>;
+
+    /// Makes an endpoint for one-sided operations, which carries no frames and promises more.
+    ///
+    /// Its transfers to one peer take effect and finish in order, and after one that fails, none
+    /// under way takes effect. One that [`Endpoint::start`] took needs no poll to leave, unless it
+    /// is longer than a device's message. The peer polls only when its socket is readable. Keys
+    /// reach exactly their span, and end with their registration.
+    fn open_one_sided(_settings: &Settings) -> Result<Self> {
+        Err(Error::new(ErrorKind::Unsupported, "it carries no one-sided operations"))
+    }
 }
 
 struct Guest<B> {
@@ -101,11 +111,11 @@ pub(super) unsafe fn adopt(host: &Host<'_>) -> Settings {
     settings
 }
 
-unsafe extern "C" fn open<B: Backend>(host: &Host<'_>, fault: &mut Fault) -> Instance {
+unsafe extern "C" fn open<B: Backend>(host: &Host<'_>, one_sided: bool, fault: &mut Fault) -> Instance {
     let make = || {
         // SAFETY: the module's rule.
         let settings = unsafe { adopt(host) };
-        let backend = B::open(&settings)?;
+        let backend = if one_sided { B::open_one_sided } else { B::open }(&settings)?;
         debug!("opened the plugin {}", std::any::type_name::<B>());
         let guest = Guest { card: backend.card(), backend, attached: Vec::new(), panicked: false };
         Ok(Box::into_raw(Box::new(guest)).cast())

@@ -62,17 +62,17 @@ impl Host<'_> {
 }
 
 impl Plugin {
-    /// Makes an instance, unless the table is of another version.
+    /// Makes an instance, for messages or else `one_sided`, unless the table is of another version.
     ///
     /// # Safety
     /// `table` is a plugin's [`Table::SYMBOL`], in a library that is never unloaded.
-    pub unsafe fn open(table: *const Table, settings: &Settings) -> Result<Self> {
+    pub unsafe fn open(table: *const Table, settings: &Settings, one_sided: bool) -> Result<Self> {
         // SAFETY: the caller's promise.
         let table = unsafe { checked(table, Table::VERSION) }?;
         let mut instance = std::ptr::null_mut();
         fallible(|fault| {
             // SAFETY: the module's rule.
-            instance = Host::lend(settings, |host| unsafe { (table.open)(host, fault) });
+            instance = Host::lend(settings, |host| unsafe { (table.open)(host, one_sided, fault) });
             !instance.is_null()
         })?;
         let mut this = Self { table, instance, card: Card::default() };

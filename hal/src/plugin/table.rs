@@ -27,8 +27,9 @@ pub struct Table {
     pub size: u32,
     /// Whether it reaches other machines, and so meets its peers over TCP.
     pub network: bool,
-    /// Makes an instance, or returns null and fills the fault.
-    pub open: unsafe extern "C" fn(&Host<'_>, &mut Fault) -> Instance,
+    /// Makes an instance, or returns null and fills the fault. With the flag set, it is what
+    /// [`Backend::open_one_sided`](super::Backend::open_one_sided) makes.
+    pub open: unsafe extern "C" fn(&Host<'_>, bool, &mut Fault) -> Instance,
     pub close: unsafe extern "C" fn(Instance),
     pub card: unsafe extern "C" fn(Instance, &mut RawCard),
     pub attach: unsafe extern "C" fn(Instance, Peer, &RawContact, &mut Reach, &mut Fault) -> bool,
