@@ -1,15 +1,18 @@
 //! The process's registrations, kept for reuse.
 //!
 //! An entry is lent out only while its pages are sure to be the ones at its addresses: because the
-//! watcher would have told of a change, or because whoever made it still holds it.
+//! watcher would have told of a change, because a GPU still has the same allocations there, or
+//! because whoever made it still holds it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use halyard_hal::{ErrorKind, Result, Rights, Span, cpu};
+use halyard_hal::{ErrorKind, Result, Rights, Span};
 
-use crate::memory::Pinned;
+use crate::gpu::{Allocations, on_gpu};
+use crate::library::unsupported;
+use crate::memory::{Pinned, pages_of};
 use crate::nic::Domain;
 use crate::watcher::Watcher;
 
@@ -23,6 +26,8 @@ static CACHE: Mutex<Cache> = Mutex::new(Cache {
     misses: 0,
     uncached: 0,
     invalidated: 0,
+    by_dma_buf: 0,
+    by_peer_memory: 0,
 });
 
 /// An entry's first address, and when it was made.
@@ -35,6 +40,8 @@ struct Cache {
     misses: u64,
     uncached: u64,
     invalidated: u64,
+    by_dma_buf: u64,
+    by_peer_memory: u64,
 }
 
 struct Entry {
@@ -44,10 +51,11 @@ struct Entry {
 }
 
 /// What keeps an entry true.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 enum Guard {
     Holder,
     Watcher,
+    Gpu(Allocations),
 }
 
 impl Entry {
@@ -97,7 +105,10 @@ fn range_of(span: Span) -> Range<usize> {
 pub(crate) fn register(domain: &Arc<Domain>, span: Span, rights: Rights) -> Result<Memory> {
     let written = rights.intersects(Rights::WRITE | Rights::ATOMIC);
     let mut cache = lock();
-    let pinned = cache.pin(|| Pinned::new(domain, range_of(span), rights, written))?;
+    let pinned = match on_gpu(span)? {
+        Some(_) => cache.pin_on_gpu(domain, range_of(span), rights)?,
+        None => cache.pin(|| Pinned::new(domain, range_of(span), rights, written))?,
+    };
     Ok(cache.insert(pinned, Guard::Holder))
 }
 
@@ -107,13 +118,17 @@ pub(crate) fn borrow(
     written: bool,
     capacity: usize,
 ) -> Result<Memory> {
-    let (mut cache, wanted, page) = (lock(), range_of(span), cpu::page_size());
+    let wanted = range_of(span);
+    if on_gpu(span)?.is_some() {
+        return borrow_on_gpu(domain, &wanted, capacity);
+    }
+    let mut cache = lock();
     cache.drop_stale();
-    if let Some(memory) = cache.find(domain, &wanted, written) {
+    if let Some(memory) = cache.find(domain, &wanted, written, &Guard::Watcher) {
         return Ok(memory);
     }
     cache.misses += 1;
-    let pages = wanted.start / page * page..wanted.end.next_multiple_of(page);
+    let pages = pages_of(&wanted);
     let watched = pages.len() <= capacity && Watcher::start().is_some_and(|it| it.watch(&pages));
     if watched {
         cache.shrink_to(capacity - pages.len());
@@ -121,6 +136,29 @@ pub(crate) fn borrow(
     cache.uncached += u64::from(!watched);
     let pinned = cache.pin(|| Pinned::new(domain, pages.clone(), Rights::READ, written))?;
     Ok(cache.insert(pinned, if watched { Guard::Watcher } else { Guard::Holder }))
+}
+
+/// Registers whole allocations where they fit, since programs send from many places in one.
+fn borrow_on_gpu(domain: &Arc<Domain>, wanted: &Range<usize>, capacity: usize) -> Result<Memory> {
+    let outside = || unsupported("a buffer runs past the end of its GPU allocation");
+    let allocations = Allocations::around(wanted).ok_or_else(outside)?;
+    let (mut cache, whole, guard) = (lock(), pages_of(&allocations.range), Guard::Gpu(allocations));
+    if let Some(memory) = cache.find(domain, wanted, true, &guard) {
+        return Ok(memory);
+    }
+    cache.misses += 1;
+    cache.drop_freed();
+    if let Some(room) = capacity.checked_sub(whole.len()) {
+        cache.shrink_to(room);
+        if let Ok(pinned) = cache.pin_on_gpu(domain, whole, Rights::READ) {
+            return Ok(cache.insert(pinned, guard));
+        }
+        // The window through which the GPU shows its memory may be full.
+        cache.entries.retain(|_, it| !(matches!(it.guard, Guard::Gpu(_)) && it.is_idle()));
+    }
+    cache.uncached += 1;
+    let pinned = cache.pin_on_gpu(domain, pages_of(wanted), Rights::READ)?;
+    Ok(cache.insert(pinned, Guard::Holder))
 }
 
 /// Drops the entries of a device that is closing.
@@ -132,6 +170,7 @@ pub(crate) fn forget(domain: &Arc<Domain>) {
 pub fn sweep_cache() {
     if let Ok(mut cache) = CACHE.try_lock() {
         cache.drop_stale();
+        cache.drop_freed();
     }
 }
 
@@ -142,6 +181,8 @@ pub fn report_cache(report: &mut dyn FnMut(&str, u64)) {
     report("registration_misses", cache.misses);
     report("registrations_uncached", cache.uncached);
     report("registrations_invalidated", cache.invalidated);
+    report("registrations_by_dma_buf", cache.by_dma_buf);
+    report("registrations_by_peer_memory", cache.by_peer_memory);
 }
 
 impl Cache {
@@ -157,10 +198,25 @@ impl Cache {
         self.invalidated += (before - self.entries.len()) as u64;
     }
 
-    fn find(&mut self, domain: &Arc<Domain>, wanted: &Range<usize>, write: bool) -> Option<Memory> {
+    /// Nothing reports a free on a GPU, and a registration keeps the memory from being used again.
+    fn drop_freed(&mut self) {
+        let before = self.entries.len();
+        self.entries.retain(|_, entry| !matches!(&entry.guard, Guard::Gpu(it) if !it.are_live()));
+        self.invalidated += (before - self.entries.len()) as u64;
+    }
+
+    /// An entry that covers `wanted`, and is held or has the guard `valid`.
+    fn find(
+        &mut self,
+        domain: &Arc<Domain>,
+        wanted: &Range<usize>,
+        write: bool,
+        valid: &Guard,
+    ) -> Option<Memory> {
         let mut below = self.entries.range_mut(..=(wanted.start, u64::MAX)).map(|it| it.1);
-        let entry = below.rfind(|Entry { pinned, .. }| {
+        let entry = below.rfind(|Entry { pinned, guard, .. }| {
             let allowed = pinned.rights.contains(Rights::READ) && (pinned.writable || !write);
+            let allowed = allowed && (guard == valid || *guard == Guard::Holder);
             wanted.end <= pinned.range.end && Arc::ptr_eq(&pinned.domain, domain) && allowed
         })?;
         self.clock += 1;
@@ -180,11 +236,23 @@ impl Cache {
         })
     }
 
+    fn pin_on_gpu(
+        &mut self,
+        domain: &Arc<Domain>,
+        range: Range<usize>,
+        rights: Rights,
+    ) -> Result<Pinned> {
+        let pinned = Pinned::on_gpu(domain, range, rights)?;
+        *if pinned.is_dma_buf { &mut self.by_dma_buf } else { &mut self.by_peer_memory } += 1;
+        Ok(pinned)
+    }
+
     fn insert(&mut self, pinned: Pinned, guard: Guard) -> Memory {
         self.clock += 1;
         let (place, pinned) = ((pinned.range.start, self.clock), Arc::new(pinned));
+        let vouches_for = (guard == Guard::Holder).then_some(place);
         self.entries.insert(place, Entry { pinned: pinned.clone(), used: self.clock, guard });
-        Memory { pinned, vouches_for: (guard == Guard::Holder).then_some(place) }
+        Memory { pinned, vouches_for }
     }
 
     /// Keeps the most recently used entries that fit in `room`, and leaves a place for one more.

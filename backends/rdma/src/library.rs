@@ -5,8 +5,8 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::fmt::Display;
-use std::io;
 use std::ptr::NonNull;
+use std::{io, process};
 
 use halyard_config::format_size;
 use halyard_hal::{Error, ErrorKind, Result};
@@ -106,6 +106,7 @@ function_table! {
         _ibv_query_gid_table(*mut ibv_context, *mut GidEntry, usize, u32, usize) -> isize;
     }
     optional {
+        ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         ibv_fork_init() -> c_int;
         ibv_is_fork_initialized() -> c_int;
     }
@@ -115,6 +116,8 @@ function_table! {
 pub struct Owned<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    /// A forked child shares the kernel's object, and must not end it.
+    process: u32,
 }
 
 // SAFETY: libibverbs lets any thread use its objects, and locks them itself.
@@ -133,7 +136,11 @@ impl<T> Owned<T> {
         action: impl Display,
     ) -> Result<Self> {
         let refusal = || refused(action, io::Error::last_os_error());
-        Ok(Self { object: NonNull::new(object).ok_or_else(refusal)?, destroy })
+        Ok(Self {
+            object: NonNull::new(object).ok_or_else(refusal)?,
+            destroy,
+            process: process::id(),
+        })
     }
 
     /// The object.
@@ -145,8 +152,10 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: the promise made to `new`.
-        unsafe { (self.destroy)(self.as_ptr()) };
+        if self.process == process::id() {
+            // SAFETY: the promise made to `new`.
+            unsafe { (self.destroy)(self.as_ptr()) };
+        }
     }
 }
 
