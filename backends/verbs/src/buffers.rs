@@ -1,0 +1,98 @@
+//! Registered buffers of one size, each of which holds a frame.
+
+use std::ptr::NonNull;
+
+use halyard_hal::{Error, Result, Rights, Span, cpu};
+use halyard_rdma::sys::ibv_sge;
+use halyard_rdma::{Memory, Nic};
+use memmap2::{MmapOptions, MmapRaw};
+
+/// The longest payload of a frame.
+pub const MAX_PAYLOAD: usize = 8 << 10;
+/// The bytes of a buffer: a payload, after a header.
+pub const BUFFER_BYTES: usize = MAX_PAYLOAD + cpu::LINE;
+
+/// A pool grows by this many buffers at a time, and this often at most.
+const GROWTH: usize = 32;
+const MOST_BLOCKS: usize = 64;
+
+/// [`BUFFER_BYTES`] of a [`Block`].
+#[derive(Clone, Copy)]
+pub struct Buffer {
+    start: NonNull<u8>,
+    key: u32,
+}
+
+// SAFETY: it is only an address; each use of it is `unsafe` by itself.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    #[inline]
+    pub fn start(self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// Its first `length` bytes, as a device names them.
+    #[inline]
+    pub fn entry(self, length: usize) -> ibv_sge {
+        ibv_sge { addr: self.start() as u64, length: length as u32, lkey: self.key }
+    }
+}
+
+/// Buffers under one registration.
+pub struct Block {
+    memory: Memory,
+    pages: MmapRaw,
+}
+
+impl Block {
+    pub fn new(nic: &Nic, buffers: usize) -> Result<Self> {
+        let pages = MmapOptions::new().len(buffers * BUFFER_BYTES).map_anon();
+        let pages = MmapRaw::from(pages.map_err(|cause| Error::system("map buffers", cause))?);
+        // A fork would copy every pinned page at once, and the child has no use for them.
+        _ = pages.advise(memmap2::Advice::DontFork);
+        let span = Span::new(pages.as_ptr(), pages.len()).with_kind(halyard_hal::MemoryKind::Host);
+        // SAFETY: the registration is dropped before the pages.
+        Ok(Self { memory: unsafe { nic.register(span, Rights::empty()) }?, pages })
+    }
+
+    #[inline]
+    pub fn buffer(&self, index: usize) -> Buffer {
+        assert!(index < self.pages.len() / BUFFER_BYTES);
+        // SAFETY: it lies within the mapping, which is not at null.
+        let start =
+            unsafe { NonNull::new_unchecked(self.pages.as_mut_ptr().add(index * BUFFER_BYTES)) };
+        Buffer { start, key: self.memory.local_key() }
+    }
+}
+
+/// Buffers for what is on its way out. It grows, so that peers which read nothing cannot use it up.
+#[derive(Default)]
+pub struct Pool {
+    free: Vec<Buffer>,
+    blocks: Vec<Block>,
+    is_full_grown: bool,
+}
+
+impl Pool {
+    #[inline]
+    pub fn take(&mut self, nic: &Nic) -> Option<Buffer> {
+        if self.free.is_empty() && !self.is_full_grown {
+            self.is_full_grown = self.grow(nic).is_err() || self.blocks.len() == MOST_BLOCKS;
+        }
+        self.free.pop()
+    }
+
+    #[inline]
+    pub fn give(&mut self, buffer: Buffer) {
+        self.free.push(buffer);
+    }
+
+    #[cold]
+    pub fn grow(&mut self, nic: &Nic) -> Result<()> {
+        let block = Block::new(nic, GROWTH)?;
+        self.free.extend((0..GROWTH).map(|index| block.buffer(index)));
+        self.blocks.push(block);
+        Ok(())
+    }
+}
