@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use halyard_hal::{Operation, Result};
+
 /// An atomic operation on a [`Word`]. Each yields the word's earlier value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -120,6 +122,39 @@ impl AnyAtomic {
             // SAFETY: the caller's promise.
             let word = unsafe { AtomicU32::from_ptr(word.cast()) };
             run!(word, self.operation.map(|value| value as u32)).into()
+        }
+    }
+
+    /// The operation and its operands, if it is one that NICs have.
+    #[inline]
+    pub fn as_transfer(&self) -> Option<(Operation, [u64; 2])> {
+        match self.operation {
+            _ if !self.wide => None,
+            Atomic::Load => Some((Operation::FetchAdd, [0; 2])),
+            Atomic::Add(value) => Some((Operation::FetchAdd, [value, 0])),
+            Atomic::CompareSwap { expected, new } => {
+                Some((Operation::CompareSwap, [new, expected]))
+            }
+            _ => None,
+        }
+    }
+
+    /// Runs on the word at `address` by means of `compare_swap`, which acts on the 64 bits that
+    /// hold it and gives what it found there. Returns the word's earlier value.
+    pub fn by_swapping(
+        &self,
+        address: u64,
+        mut compare_swap: impl FnMut(u64, u64) -> Result<u64>,
+    ) -> Result<u64> {
+        let mut guess = None;
+        loop {
+            let (old, mut new) = (guess.unwrap_or(0), AtomicU64::new(guess.unwrap_or(0)));
+            // SAFETY: the address is aligned for this width, so the word lies within `new`.
+            let earlier = unsafe { self.run(new.as_ptr().cast::<u8>().add(address as usize % 8)) };
+            let new = *new.get_mut();
+            if guess == Some(new) || *guess.insert(compare_swap(old, new)?) == old {
+                return Ok(earlier);
+            }
         }
     }
 

@@ -145,6 +145,8 @@ impl Board {
                 length: slot.length.load(Relaxed),
                 rights: Rights::from_bits_truncate(slot.rights.load(Relaxed)),
                 mappable: slot.mappable.load(Relaxed) != 0,
+                // No atomic goes by a listing.
+                atomic_domain: super::AtomicDomain::Cpu,
             };
             work(Listing { key, address: slot.address.load(Relaxed) })
         });

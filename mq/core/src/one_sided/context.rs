@@ -195,8 +195,7 @@ impl Context {
     /// Makes earlier operations take effect at each peer before later ones at the same peer.
     #[inline]
     pub fn fence(&mut self) {
-        // A stream keeps its order. Only a direct access to a local peer could overtake it.
-        self.router.settle(Link::is_only_path);
+        self.router.fence();
         fence(Release);
     }
 

@@ -6,12 +6,13 @@ use std::time::Duration;
 use halyard_config::Settings;
 use halyard_hal::{Result, Span};
 
+use super::nic::Nic;
 use super::segment::Segment;
 use super::server::Server;
 use super::sharing::Sharing;
 use super::table::{Memory, Table};
 use super::tally::Tallies;
-use super::{Context, Path, Region, Rights, Traffic};
+use super::{AtomicDomain, Context, Path, Region, Rights, Traffic};
 use crate::service::{Handle, Offering, Service};
 
 /// How to make a region. By default peers have every right and name bytes by the owner's addresses.
@@ -20,12 +21,14 @@ pub struct Options {
     pub(super) rights: Rights,
     pub(super) id: Option<u64>,
     pub(super) zero_based: bool,
+    pub(super) atomic_domain: AtomicDomain,
     alignment: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { rights: Rights::all(), id: None, zero_based: false, alignment: 1 }
+        let atomic_domain = AtomicDomain::Cpu;
+        Self { rights: Rights::all(), id: None, zero_based: false, atomic_domain, alignment: 1 }
     }
 }
 
@@ -43,6 +46,12 @@ impl Options {
     /// Makes [`Key::origin`](super::Key::origin) zero, so that bare addresses are offsets.
     pub fn zero_based(self) -> Self {
         Self { zero_based: true, ..self }
+    }
+
+    /// Says whose atomics act on the region. [`AtomicDomain::Nic`] needs an RDMA backend and a
+    /// region of whole, aligned 64-bit words, and pins it at once.
+    pub fn atomic_domain(self, atomic_domain: AtomicDomain) -> Self {
+        Self { atomic_domain, ..self }
     }
 
     /// Aligns allocated memory to this power of two, if that is more than a page.
@@ -71,7 +80,7 @@ impl Domain {
         job: Option<[u8; 16]>,
         offerings: Vec<Offering>,
     ) -> Result<(Self, Service)> {
-        let table = Arc::new(Table::new(settings.one_sided_map));
+        let table = Arc::new(Table::new(settings.one_sided_map, Nic::new(settings, &offerings)));
         let served = table.clone();
         let factory = Box::new(move |channel| Box::new(Server::new(served.clone(), channel)) as _);
         let service = Service::start(settings, job, offerings, factory)?;

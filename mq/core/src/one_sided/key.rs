@@ -4,12 +4,17 @@ use halyard_hal::{Error, ErrorKind, Result, Rights};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::action::Action;
+
 /// Whose atomic instructions act on a region. Those of two domains are not atomic with each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AtomicDomain {
     /// The processors of the owner's machine, so the owner may use its own atomics as well.
     Cpu,
+    /// The owner's NIC, so that other machines need no help from the owner's service thread.
+    /// Everybody's atomics go through that NIC, the owner's too.
+    Nic,
 }
 
 /// All that a peer needs to know of a region.
@@ -21,6 +26,7 @@ pub struct Key {
     pub(super) rights: Rights,
     /// Whether a file stands behind the memory, which local peers can map.
     pub(super) mappable: bool,
+    pub(super) atomic_domain: AtomicDomain,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -63,7 +69,13 @@ impl Key {
 
     /// Whose atomics act on the region.
     pub fn atomic_domain(&self) -> AtomicDomain {
-        AtomicDomain::Cpu
+        self.atomic_domain
+    }
+
+    /// Whether a processor may carry out `action` on the region.
+    #[inline(always)]
+    pub(super) fn suits_cpu(&self, action: &Action) -> bool {
+        !matches!(action, Action::Atomic(..)) || self.atomic_domain == AtomicDomain::Cpu
     }
 
     /// The key as bytes that mean the same on every machine.
@@ -82,8 +94,9 @@ impl Key {
     /// The key that [`Key::pack`] turned into `bytes`.
     pub fn unpack(bytes: &[u8]) -> Result<Self> {
         let parse = |packed: Packed| {
-            let known = packed.format == FORMAT && packed.atomic_domain == AtomicDomain::Cpu as u8;
-            known.then_some(Self {
+            let domains = [AtomicDomain::Cpu, AtomicDomain::Nic];
+            (packed.format == FORMAT).then_some(Self {
+                atomic_domain: *domains.get(usize::from(packed.atomic_domain))?,
                 id: packed.id.get(),
                 origin: packed.origin.get(),
                 length: packed.length.get(),
@@ -147,13 +160,15 @@ pub(super) enum Refusal {
     Rights,
     Alignment,
     Unmapped,
+    Nic,
 }
 
 pub(super) type Verdict<T> = std::result::Result<T, Refusal>;
 
 impl Refusal {
     pub fn from_number(number: u32) -> Option<Self> {
-        let all = [Self::Key, Self::Range, Self::Rights, Self::Alignment, Self::Unmapped];
+        let all =
+            [Self::Key, Self::Range, Self::Rights, Self::Alignment, Self::Unmapped, Self::Nic];
         all.into_iter().find(|&refusal| refusal as u32 == number)
     }
 
@@ -166,6 +181,7 @@ impl Refusal {
             Self::Rights => (ErrorKind::Access, "the region was registered without that right"),
             Self::Alignment => (ErrorKind::Invalid, "an atomic must be aligned to its size"),
             Self::Unmapped => (ErrorKind::Access, "that memory is unmapped or protected"),
+            Self::Nic => (ErrorKind::System, "the owner's NIC failed; its log says how"),
         };
         let verb = match access.needs {
             Rights::READ => "get",

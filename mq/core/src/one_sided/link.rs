@@ -1,4 +1,5 @@
-//! The initiator's end of a channel: served operations to one peer, pipelined and in order.
+//! The initiator's end of a channel: served operations to one peer, pipelined and in order, and
+//! beside them those that the NIC is carrying.
 //!
 //! It reads replies whenever it waits to write, and the service thread at the other end waits for
 //! nothing else, so two endpoints that flood each other cannot deadlock.
@@ -8,15 +9,17 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use halyard_hal::{Descriptor, Error, ErrorKind, Peer, Span};
+use halyard_hal::{Descriptor, Error, ErrorKind, Payload, Peer, Span};
 use zerocopy::IntoBytes;
 
 use super::action::Action;
+use super::flights::Flights;
 use super::key::{Access, Refusal};
 use super::notify::{Audience, Reports};
 use super::stream::{self, Stream};
+use super::tally::Tally;
 use super::wire::{CHUNK, Reply, Request};
-use super::{Context, Counter, Notify};
+use super::{Context, Counter, Notify, Path};
 
 /// An action and its place.
 pub(super) type Step = (Access, Action);
@@ -24,12 +27,12 @@ pub(super) type Step = (Access, Action);
 /// An operation on its way. It is a chain of requests: the chunks of its step, then its signal.
 #[derive(Debug)]
 pub(super) struct Operation {
-    step: Step,
-    signal: Option<Step>,
+    pub step: Step,
+    pub signal: Option<Step>,
     /// Sent in place of the step, a get that takes the answer.
     question: Option<Request>,
-    /// The source of a short put that could not leave at once.
-    kept: Option<Box<[u8]>>,
+    /// The source of a short put that is needed after its call has returned.
+    pub kept: Option<Vec<u8>>,
     audience: Audience,
     counter: Option<Counter>,
     sent: usize,
@@ -51,6 +54,29 @@ impl Operation {
         Self { question: Some(Request::question(kind, key)), ..asking }
     }
 
+    pub fn count_served(&self, tally: &Tally) {
+        for (_, action) in [self.step].into_iter().chain(self.signal) {
+            tally.count(Path::Served, action.length());
+        }
+    }
+
+    pub fn has_atomic(&self) -> bool {
+        self.signal.is_some() || matches!(self.step.1, Action::Atomic(..))
+    }
+
+    /// Copies the source of a put into `room`, and gives the copy.
+    ///
+    /// # Safety
+    /// The source is readable.
+    pub unsafe fn keep_source(&mut self, mut room: Vec<u8>) -> Span {
+        room.clear();
+        if let Action::Put(source) = self.step.1 {
+            // SAFETY: the caller's promise.
+            unsafe { Payload::new(source.address(), source.len()) }.append_to(&mut room);
+        }
+        Span::of(self.kept.insert(room))
+    }
+
     fn chunks(&self) -> usize {
         self.step.1.length().div_ceil(CHUNK).max(1)
     }
@@ -67,7 +93,7 @@ impl Operation {
         }
     }
 
-    fn finish(self, peer: Peer, reports: &mut Reports) {
+    pub fn finish(self, peer: Peer, reports: &mut Reports) {
         let notify = Notify { audience: self.audience, counter: self.counter.as_ref() };
         reports.finish(notify, peer, self.failure.map_or(Ok(()), Err));
     }
@@ -81,11 +107,15 @@ pub(super) struct Link {
     pending: VecDeque<Operation>,
     /// How many of `pending`, from the front, have handed all their requests to the stream.
     sent: usize,
+    pub flights: Flights,
+    /// Whether a fence has come since it was last idle, so that neither path may pass the other.
+    pub fenced: bool,
 }
 
 impl Link {
     pub fn new(peer: Peer, socket: Arc<Descriptor>, local: bool) -> Self {
-        Self { peer, local, stream: Stream::new(socket, local), pending: VecDeque::new(), sent: 0 }
+        let (stream, flights) = (Stream::new(socket, local), Flights::default());
+        Self { peer, local, stream, pending: VecDeque::new(), sent: 0, flights, fenced: false }
     }
 
     pub fn peer(&self) -> Peer {
@@ -98,16 +128,30 @@ impl Link {
     }
 
     pub fn pending(&self) -> usize {
-        self.pending.len()
+        self.pending.len() + self.flights.len()
+    }
+
+    /// Whether any operation is being served, or is to be.
+    pub fn has_served(&self) -> bool {
+        !self.pending.is_empty() || self.flights.has_signals_to_serve()
+    }
+
+    pub fn is_fenced(&self) -> bool {
+        self.fenced && self.pending() > 0
     }
 
     pub fn is_flushed(&self) -> bool {
+        self.is_sent() && self.flights.is_flushed()
+    }
+
+    fn is_sent(&self) -> bool {
         self.sent == self.pending.len() && self.stream.is_flushed()
     }
 
     /// Whether a blocking call is waiting for its last operation.
     pub fn is_awaited(&self) -> bool {
-        self.pending.back().is_some_and(|last| matches!(last.audience, Audience::Caller))
+        let mut last = self.pending.back().into_iter().chain(self.flights.last());
+        last.any(|last| matches!(last.audience, Audience::Caller))
     }
 
     pub fn is_hung_up(&self) -> bool {
@@ -121,7 +165,7 @@ impl Link {
 
     /// What to sleep on until it can move.
     pub fn interest(&self) -> libc::pollfd {
-        let events = libc::POLLIN | if self.is_flushed() { 0 } else { libc::POLLOUT };
+        let events = libc::POLLIN | if self.is_sent() { 0 } else { libc::POLLOUT };
         libc::pollfd { fd: self.stream.socket.as_raw_fd(), events, revents: 0 }
     }
 
@@ -133,18 +177,32 @@ impl Link {
         self.pending.push_back(operation);
         self.send()?;
         if let Some(waiting) = self.pending.range_mut(self.sent..).next_back()
-            && let Action::Put(source) = &mut waiting.step.1
+            && let Action::Put(source) = waiting.step.1
             && source.len() <= Context::INJECT_LIMIT
         {
-            let kept = waiting.kept.insert(vec![0; source.len()].into());
-            // SAFETY: the source is readable during this call, and the copy is as long.
-            unsafe { halyard_hal::cpu::copy(source.address(), kept.as_mut_ptr(), kept.len()) };
+            // SAFETY: the source is readable during this call.
+            unsafe { waiting.keep_source(Vec::new()) };
         }
         Ok(())
     }
 
+    /// Queues operations that come from the flights. They leave with the next advance.
+    pub fn serve_instead(
+        &mut self,
+        operations: impl IntoIterator<Item = Operation>,
+        tally: &Tally,
+    ) {
+        for operation in operations {
+            operation.count_served(tally);
+            self.pending.push_back(operation);
+        }
+    }
+
     /// Takes replies and sends requests, and says whether anything happened.
     pub fn advance(&mut self, reports: &mut Reports) -> io::Result<bool> {
+        if self.pending.is_empty() {
+            return Ok(false);
+        }
         let received = self.stream.receive()?;
         self.take_replies(reports)?;
         Ok(self.send()? | received)
@@ -156,7 +214,7 @@ impl Link {
         while self.stream.receive().unwrap_or(false) {
             let Ok(()) = self.take_replies(reports) else { break };
         }
-        for mut operation in self.pending {
+        for mut operation in self.pending.into_iter().chain(self.flights.give_up()) {
             operation.failure.get_or_insert_with(|| error.clone());
             operation.finish(self.peer, reports);
         }

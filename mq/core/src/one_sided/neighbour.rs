@@ -54,6 +54,9 @@ impl Neighbour {
     ) -> Verdict<Attempt> {
         let may_map = match self.views.get(&access.key) {
             Some(Some(view)) if !view.is_revoked() => {
+                if !view.key.suits_cpu(action) {
+                    return Ok(Attempt::Declined);
+                }
                 // SAFETY: the caller's promise, and the view admits it.
                 unsafe { action.apply(view.admit(access)?) };
                 return Ok(Attempt::Done(super::Path::Mapped));

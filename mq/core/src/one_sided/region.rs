@@ -68,10 +68,9 @@ impl Region {
         let access =
             Access { key: key.id, address, length: action.length() as u64, needs: action.needs() };
         let pointer = self.entry.reach(key, access, action.length());
-        let pointer = pointer.map_err(|refusal| refusal.explain("this endpoint", access))?;
         // SAFETY: the range was checked, and the callers above lend from references.
-        unsafe { action.apply(pointer) };
-        Ok(())
+        let done = pointer.and_then(|it| unsafe { self.table.apply(&self.entry, action, it) });
+        done.map_err(|refusal| refusal.explain("this endpoint", access))
     }
 }
 

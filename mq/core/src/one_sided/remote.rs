@@ -34,7 +34,8 @@ impl Remote {
     /// The region's first byte, if it is mapped into this process.
     ///
     /// Loads, stores and the processor's atomics may use [`Key::length`] bytes from there, as far
-    /// as the key's rights go, for as long as this value or a clone lives: they do not fault even
+    /// as the key's rights and atomic domain go,
+    /// for as long as this value or a clone lives: they do not fault even
     /// if the owner deregisters or dies. A context's fence and quiet order them too.
     #[inline]
     pub fn pointer(&self) -> Option<NonNull<u8>> {
@@ -77,7 +78,8 @@ impl Location<'_> {
     /// The address for `action` in this process, if it is mapped and allowed.
     #[inline(always)]
     pub(super) fn mapped(&self, action: &Action) -> Option<*mut u8> {
-        self.remote?.view.as_ref()?.admit(self.access(action)).ok()
+        let view = self.remote?.view.as_ref().filter(|view| view.key.suits_cpu(action))?;
+        view.admit(self.access(action)).ok()
     }
 
     /// Checks `action` against what is known here.

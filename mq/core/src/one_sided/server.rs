@@ -9,15 +9,15 @@ use std::ptr;
 use std::sync::Arc;
 
 use halyard_config::warn_once;
-use halyard_hal::{Descriptor, Span, cpu};
+use halyard_hal::{Descriptor, Peer, Span, cpu};
 use nix::sys::socket::{Shutdown, shutdown};
-use zerocopy::IntoBytes;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::action::Action;
 use super::key::{Access, Refusal, Verdict};
 use super::stream::Stream;
 use super::table::{Entry, Table};
-use super::wire::{CHUNK, Mapping, Reply, Request, Task, Welcome};
+use super::wire::{CHUNK, Exposure, Greeting, Mapping, Reply, Request, Task, Welcome};
 use crate::service::{Channel, Next, Served};
 
 /// The bytes that one turn may fetch, before other channels have theirs.
@@ -33,16 +33,20 @@ pub(super) struct Server {
     refused: Option<Refusal>,
     /// Whether whole requests may be left in the stream.
     behind: bool,
+    /// The NIC's number for the peer, once the channel is that one's.
+    bridged: Option<Peer>,
 }
 
 impl Server {
     pub fn new(table: Arc<Table>, channel: Channel) -> Self {
         let (stream, local) = (Stream::new(channel.socket, channel.local), channel.local);
-        Self { table, stream, local, seat: None, refused: None, behind: false }
+        Self { table, stream, local, seat: None, refused: None, behind: false, bridged: None }
     }
 
     fn turn(&mut self) -> io::Result<Next> {
-        if self.behind {
+        if let Some(peer) = self.bridged {
+            return Ok(if self.table.nic.attend(peer) { Next::Read } else { Next::Close });
+        } else if self.behind {
             self.stream.flush()?;
         } else {
             self.stream.receive()?;
@@ -56,7 +60,11 @@ impl Server {
                 break;
             };
             let task = request.task().ok_or(io::ErrorKind::InvalidData)?;
-            let carried = if let Task::Put(_, length) = task { length } else { 0 };
+            let carried = match task {
+                Task::Put(_, length) => length,
+                Task::Bridge => size_of::<Greeting>(),
+                _ => 0,
+            };
             let Some(payload) = self.stream.take::<Request>(carried) else { break };
             fetched += if let Task::Get(_, length) = task { length } else { 0 };
             let outcome = match self.refused.filter(|_| request.is_chained()) {
@@ -81,6 +89,8 @@ impl Server {
         Ok(match task {
             Task::Hello => self.welcome(),
             Task::Map(id) => self.describe(&*self.table.find(id)?),
+            Task::Expose(id) => self.expose(&*self.table.find(id)?),
+            Task::Bridge => self.bridge(payload),
             Task::Put(access, length) => {
                 let entry = self.table.find(access.key)?;
                 // A put that runs into a hole must be refused before its first chunk lands.
@@ -96,9 +106,13 @@ impl Server {
                 self.reply(0, 0, Span::new(source, length))
             }
             Task::Atomic(access, atomic) => {
-                let (_held, word) = self.reach(access, atomic.width())?;
-                // SAFETY: the entry is held and admits it.
-                let earlier = unsafe { atomic.run(word) };
+                let (entry, word) = self.reach(access, atomic.width())?;
+                let (mut wide, mut narrow) = (0u64, 0u32);
+                let result =
+                    if atomic.wide { (&raw mut wide).cast() } else { (&raw mut narrow).cast() };
+                // SAFETY: the entry is held and admits it, and the result has the word's width.
+                unsafe { self.table.apply(&entry, Action::Atomic(atomic, result), word) }?;
+                let earlier = wide | u64::from(narrow);
                 self.reply(0, earlier, nothing)
             }
         })
@@ -136,6 +150,33 @@ impl Server {
         self.answer(welcome.as_bytes(), showcase.map(|showcase| &showcase.file))
     }
 
+    fn expose(&mut self, entry: &Entry) -> io::Result<()> {
+        let exposure = self.table.expose(entry).map_or_else(Exposure::new_zeroed, |it| Exposure {
+            key: entry.key.pack(),
+            address: (entry.span.address().addr() as u64).into(),
+            nic_key: it.key.into(),
+        });
+        self.answer(exposure.as_bytes(), None)
+    }
+
+    fn bridge(&mut self, payload: Span) -> io::Result<()> {
+        if self.bridged.is_some() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let mut greeting = Greeting::new_zeroed();
+        // SAFETY: the payload is in the inbox, and as long as a greeting.
+        unsafe { Action::Get(Span::of_mut(greeting.as_mut_bytes())).apply(payload.address()) };
+        match self.table.nic.attach(&greeting, self.stream.socket.clone()) {
+            Ok((peer, ours)) => (self.bridged, greeting) = (Some(peer), ours),
+            Err(error) => {
+                warn_once!("a peer's one-sided operations do without RDMA: {error}");
+                greeting.zero();
+            }
+        }
+        // SAFETY: an empty span is readable.
+        unsafe { self.stream.push(greeting.as_bytes(), Span::of(&[])) }
+    }
+
     fn describe(&mut self, entry: &Entry) -> io::Result<()> {
         let skip = entry.span.address().addr() % cpu::page_size();
         let mapping = Mapping { key: entry.key.pack(), skip: (skip as u64).into() };
@@ -157,6 +198,7 @@ impl Served for Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
+        self.bridged.inspect(|&peer| self.table.nic.detach(peer));
         if let Some(seat) = self.seat {
             self.table.unseat(seat);
             // A seat that is still held keeps the socket open, but nobody will answer on it.

@@ -12,13 +12,15 @@ use std::sync::{Arc, OnceLock};
 
 use halyard_config::warn_once;
 use halyard_hal::lock::{Mutex, SleepLock};
-use halyard_hal::{Descriptor, Error, ErrorKind, Result, Span};
+use halyard_hal::{Descriptor, Error, ErrorKind, Registration, Result, Span};
 
+use super::action::Action;
 use super::board::{Board, Listing, SEATS};
 use super::key::{Access, Key, Refusal, Verdict};
+use super::nic::Nic;
 use super::segment::{Pages, Segment};
 use super::sharing::Sharing;
-use super::{Options, Pause, Rights, cross_memory, probe, stream};
+use super::{AtomicDomain, Options, Pause, Rights, cross_memory, probe, stream};
 
 /// What stands behind a region.
 #[derive(Debug)]
@@ -44,6 +46,8 @@ pub(super) struct Entry {
     pub span: Span,
     pub memory: Memory,
     slot: Option<usize>,
+    /// With the NIC, once that has been tried.
+    registration: OnceLock<Option<Registration>>,
 }
 
 impl Entry {
@@ -91,16 +95,24 @@ pub(super) struct Table {
     pub identity: u64,
     /// Whether regions may be mapped, by us and by peers.
     pub mapping: bool,
+    pub nic: Nic,
     process: u32,
     showcase: OnceLock<Option<Showcase>>,
     state: Mutex<SleepLock, State>,
 }
 
 impl Table {
-    pub fn new(mapping: bool) -> Self {
+    pub fn new(mapping: bool, nic: Nic) -> Self {
         let mut state = State::default();
         let (identity, process) = (state.random(), process::id());
-        Self { identity, mapping, process, showcase: OnceLock::new(), state: Mutex::new(state) }
+        Self {
+            identity,
+            mapping,
+            nic,
+            process,
+            showcase: OnceLock::new(),
+            state: Mutex::new(state),
+        }
     }
 
     /// Made on first use, so that an endpoint with no one-sided traffic has none.
@@ -126,10 +138,25 @@ impl Table {
         if address.checked_add(length).is_none() {
             return invalid(format!("{length} bytes at {address:#x} pass the end of memory"));
         }
+        let (atomic_domain, registration) = (options.atomic_domain, OnceLock::new());
+        if atomic_domain == AtomicDomain::Nic {
+            if !(address | length).is_multiple_of(8) {
+                let what = format_args!("{length} bytes at {address:#x}");
+                return invalid(format!("a NIC's atomics need whole 64-bit words, not {what}"));
+            }
+            if !options.rights.contains(Rights::ATOMIC) {
+                return invalid(
+                    "a region in the NIC's atomic domain needs the right to atomics".into(),
+                );
+            }
+            // SAFETY: the memory outlives its entry, whose removal deregisters it.
+            _ = registration.set(Some(unsafe { self.nic.register(span, options.rights) }?));
+        }
         let board = self.board();
         let state = &mut *self.state.lock();
         let id = match options.id {
             Some(id) if state.entries.contains_key(&id) => {
+                self.deregister(&registration);
                 return invalid(format!("another region has the key {id:#x}"));
             }
             Some(id) => id,
@@ -143,13 +170,13 @@ impl Table {
         };
         let origin = if options.zero_based { 0 } else { address };
         let mappable = self.mapping && memory.segment().is_some();
-        let key = Key { id, origin, length, rights: options.rights, mappable };
+        let key = Key { id, origin, length, rights: options.rights, mappable, atomic_domain };
         let slot = board.and_then(|board| board.list(Listing { key, address }));
         if board.is_some() && slot.is_none() {
             let count = state.entries.len();
             warn_once!("with {count} regions open, local peers reach some by a slower path");
         }
-        let entry = Arc::new(Entry { key, span, memory, slot });
+        let entry = Arc::new(Entry { key, span, memory, slot, registration });
         state.entries.insert(id, entry.clone());
         Ok(entry)
     }
@@ -157,6 +184,47 @@ impl Table {
     /// The region with this key, which stays registered while the result is held.
     pub fn find(&self, id: u64) -> Verdict<Arc<Entry>> {
         self.state.lock().entries.get(&id).cloned().ok_or(Refusal::Key)
+    }
+
+    /// The registration of `entry` with the NIC, made now if need be and if it can be.
+    pub fn expose(&self, entry: &Entry) -> Option<Registration> {
+        let Entry { span, key, .. } = *entry;
+        let register = || {
+            (self.nic.is_allowed() && !span.address().is_null() && !span.is_empty())
+                .then_some(())?;
+            let explain =
+                |error| warn_once!("{error}. Other machines reach that region more slowly");
+            // SAFETY: the memory outlives its entry, whose removal deregisters it.
+            unsafe { self.nic.register(span, key.rights) }.map_err(explain).ok()
+        };
+        *entry.registration.get_or_init(register)
+    }
+
+    fn deregister(&self, registration: &OnceLock<Option<Registration>>) {
+        if let Some(&Some(registration)) = registration.get() {
+            self.nic.deregister(registration);
+        }
+    }
+
+    /// Carries out `action` at `target`, by the NIC if it is an atomic in that one's domain.
+    ///
+    /// # Safety
+    /// `entry` is held and has admitted it there, and its local memory is valid.
+    pub unsafe fn apply(&self, entry: &Entry, action: Action, target: *mut u8) -> Verdict<()> {
+        match action {
+            Action::Atomic(atomic, result) if !entry.key.suits_cpu(&action) => {
+                let registration = self.expose(entry).ok_or(Refusal::Nic)?;
+                let earlier = self.nic.run(atomic, target, registration).map_err(|error| {
+                    warn_once!("the NIC could not run an atomic on our own memory: {error}");
+                    Refusal::Nic
+                })?;
+                // SAFETY: the caller's promise.
+                unsafe { atomic.deliver(earlier, result) }
+            }
+            // SAFETY: the caller's promise.
+            _ => unsafe { action.apply(target) },
+        }
+        Ok(())
     }
 
     /// Closes a region, and waits until the caller's `entry` is the last use of it.
@@ -178,6 +246,7 @@ impl Table {
         }
         // Pairs with the release in each drop of the entry: their stores precede our caller's.
         fence(Acquire);
+        self.deregister(&entry.registration);
         if let Some((board, slot)) = listed {
             let mut state = self.state.lock();
             board.free(slot);

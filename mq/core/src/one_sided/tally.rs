@@ -14,19 +14,22 @@ pub enum Path {
     Mapped,
     /// Cross-memory attach: the kernel copies between two local processes.
     CrossMemory,
+    /// RDMA: the two NICs carry it out.
+    Native,
     /// A request that the target's service thread carries out.
     Served,
 }
 
 impl Path {
     /// Every path, fastest first.
-    pub const ALL: &[Self] = &[Self::Mapped, Self::CrossMemory, Self::Served];
+    pub const ALL: &[Self] = &[Self::Mapped, Self::CrossMemory, Self::Native, Self::Served];
 
     /// The path's name in statistics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Mapped => "mapped",
             Self::CrossMemory => "cross_memory",
+            Self::Native => "native",
             Self::Served => "served",
         }
     }

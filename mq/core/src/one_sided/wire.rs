@@ -3,6 +3,7 @@
 //! Each request gets one reply, in order, so neither carries a number. A long transfer is a chain
 //! of requests of at most [`CHUNK`] bytes. Once one is refused, so is the rest of its chain.
 
+use halyard_hal::{Card, Payload};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -27,6 +28,10 @@ const OR: u8 = 8;
 const XOR: u8 = 9;
 const SWAP: u8 = 10;
 const COMPARE_SWAP: u8 = 11;
+/// Asks for a region's [`Exposure`].
+pub(super) const EXPOSE: u8 = 12;
+/// Comes with a [`Greeting`] and gets a bare one back. From then on the channel is the plugins'.
+pub(super) const BRIDGE: u8 = 13;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -48,6 +53,8 @@ pub(super) struct Request {
 pub(super) enum Task {
     Hello,
     Map(u64),
+    Expose(u64),
+    Bridge,
     /// The first so many bytes of the access.
     Put(Access, usize),
     Get(Access, usize),
@@ -55,7 +62,7 @@ pub(super) enum Task {
 }
 
 impl Request {
-    /// A [`HELLO`] or a [`MAP`].
+    /// A request that touches no memory.
     pub fn question(kind: u8, key: u64) -> Self {
         Self { kind, key: key.into(), ..Self::new_zeroed() }
     }
@@ -99,6 +106,8 @@ impl Request {
         let operation = match self.kind {
             HELLO => return Some(Task::Hello),
             MAP => return Some(Task::Map(key)),
+            EXPOSE => return Some(Task::Expose(key)),
+            BRIDGE => return Some(Task::Bridge),
             PUT if fits => return Some(Task::Put(access(operand, Rights::WRITE), length)),
             GET if fits => return Some(Task::Get(access(operand, Rights::READ), length)),
             LOAD => Atomic::Load,
@@ -148,4 +157,38 @@ pub(super) struct Mapping {
     pub key: [u8; Key::PACKED_BYTES],
     /// How far into the file the region begins.
     pub skip: U64,
+}
+
+/// How the owner's NIC knows a region. It is all zeros if that cannot reach it.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Exposure {
+    pub key: [u8; Key::PACKED_BYTES],
+    pub address: U64,
+    pub nic_key: U64,
+}
+
+/// A plugin's name and card. It is all zeros if its sender has none to offer.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Greeting {
+    name: [u8; 32],
+    length: U32,
+    card: [u8; Card::MAX_BYTES],
+}
+
+impl Greeting {
+    pub fn new(name: &str, card: &Card) -> Self {
+        let mut this = Self { length: (card.bytes.len() as u32).into(), ..Self::new_zeroed() };
+        Payload::from(name.as_bytes()).copy_to(&mut this.name);
+        Payload::from(&card.bytes[..]).copy_to(&mut this.card);
+        this
+    }
+
+    /// The card, if it is from the plugin `name`.
+    pub fn card_for(&self, name: &str) -> Option<Card> {
+        let bytes = self.card.get(..self.length.get() as usize)?.to_vec();
+        let same = self.name == Self::new(name, &Card::default()).name;
+        same.then_some(Card { bytes, descriptor: None })
+    }
 }

@@ -1,30 +1,38 @@
 //! Picks each operation's path, and keeps a context's connections.
 //!
-//! The order is: a mapping, cross-memory attach, the peer's service thread. The first two finish
-//! within the call, so only links have pending operations.
+//! The order is: a mapping, cross-memory attach, the NIC, the peer's service thread. The first two
+//! finish within the call, so only links have pending operations.
+
+mod native;
 
 use std::sync::{Arc, Once};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use halyard_config::{info, warn_once};
+use halyard_hal::lock::{Mutex, SleepLock};
 use halyard_hal::{Descriptor, Error, Peer, Result, Span};
 use zerocopy::{FromBytes, IntoBytes};
 
+use self::native::Native;
 use super::action::Action;
 use super::board::{Board, SEATS};
 use super::cross_memory::Process;
 use super::key::Access;
 use super::link::{self, Link, Operation, Step};
 use super::neighbour::{Attempt, Neighbour};
+use super::nic::Port;
 use super::notify::Reports;
 use super::segment::View;
 use super::tally::Tally;
 use super::wire::{HELLO, MAP, Mapping, Welcome};
 use super::{Context, Domain, Key, Location, Notify, Path};
+use crate::wait::{Pace, Pacer};
 
 /// Yields before a wait for a service thread sleeps. Most replies come sooner than a wake-up would.
 const YIELDS: u32 = 200;
+/// How long a wait for the NIC polls before it sleeps.
+const SPIN_TIME: Duration = Duration::from_millis(2);
 /// How often a sleeping wait looks at its deadline.
 const NAP_MILLISECONDS: libc::c_int = 100;
 
@@ -40,6 +48,7 @@ enum Slot {
 struct Connection {
     link: Link,
     shortcut: Shortcut,
+    native: Native,
 }
 
 #[derive(Debug)]
@@ -53,6 +62,11 @@ enum Shortcut {
 #[derive(Debug)]
 pub(super) struct Router {
     pub reports: Reports,
+    /// Opened at first use. It ends before the operations do whose memory it may be using. The
+    /// lock is never taken: it only lets threads share a reference to the context.
+    port: Option<Mutex<SleepLock, Port>>,
+    /// Polls of it since one found anything.
+    idle_polls: u32,
     /// The peers with pending operations.
     busy: Vec<Peer>,
     tally: Arc<Tally>,
@@ -66,7 +80,8 @@ pub(super) struct Router {
 impl Router {
     pub fn new(domain: Domain) -> Self {
         let (reports, tally) = (Reports::default(), domain.0.tallies.lease());
-        Self { reports, busy: Vec::new(), tally, slots: Vec::new(), until_sweep: 0, domain }
+        let (busy, slots) = (Vec::new(), Vec::new());
+        Self { reports, port: None, idle_polls: 0, busy, tally, slots, until_sweep: 0, domain }
     }
 
     #[inline]
@@ -137,6 +152,9 @@ impl Router {
         // SAFETY: the caller's promise.
         unsafe {
             let Some(path) = self.take_shortcut(peer, access, action, at.remote.is_none())? else {
+                if let Some(place) = self.place(at, &action)? {
+                    return self.send_natively(peer, ((access, action), place), signal, notify);
+                }
                 // The signal follows its data down the stream, even if its word is mapped.
                 let signal = signal.map(|(signal, update)| (signal.access(&update), update));
                 return self.send(peer, (access, action), signal, notify);
@@ -161,9 +179,14 @@ impl Router {
         let attempt = match &mut self.connect(peer)?.shortcut {
             Shortcut::None => return Ok(None),
             Shortcut::Own => self.domain.0.table.find(access.key).and_then(|entry| {
+                let target = entry.reach(entry.key, access, action.length())?;
                 // SAFETY: the caller's promise, and the entry is held and admits it.
-                unsafe { action.apply(entry.reach(entry.key, access, action.length())?) };
-                Ok(Attempt::Done(Path::Mapped))
+                unsafe { self.domain.0.table.apply(&entry, action, target) }?;
+                Ok(Attempt::Done(if entry.key.suits_cpu(&action) {
+                    Path::Mapped
+                } else {
+                    Path::Native
+                }))
             }),
             // SAFETY: the caller's promise.
             Shortcut::Neighbour(neighbour) => unsafe {
@@ -191,22 +214,47 @@ impl Router {
         signal: Option<Step>,
         notify: Notify,
     ) -> Result<()> {
-        self.settle(|link| link.peer() != peer || link.pending() < Context::MAX_PENDING);
+        let operation = Operation::new(step, signal, notify);
+        let passes = |link: &Link| {
+            let flights = &link.flights;
+            (link.fenced && flights.len() > 0) || (operation.has_atomic() && flights.has_atomics())
+        };
+        self.settle(|link| {
+            link.peer() != peer || (link.pending() < Context::MAX_PENDING && !passes(link))
+        });
+        self.connect(peer)?;
+        operation.count_served(&self.tally);
         // SAFETY: the caller's promise.
-        unsafe { self.enqueue(peer, Operation::new(step, signal, notify)) }?;
-        for (_, action) in [step].into_iter().chain(signal) {
-            self.tally.count(Path::Served, action.length());
+        unsafe { self.enqueue(peer, operation) }
+    }
+
+    /// Notes that `peer` is about to have an operation pending.
+    fn enlist(&mut self, peer: Peer) -> Result<()> {
+        let link = &mut self.connect(peer)?.link;
+        if link.pending() == 0 {
+            link.fenced = false;
+            self.busy.push(peer);
         }
         Ok(())
     }
 
+    /// See [`Context::fence`].
+    #[inline]
+    pub fn fence(&mut self) {
+        // Each path keeps its own order. Only a direct access to a local peer cannot be held back.
+        self.settle(Link::is_only_path);
+        for peer in &self.busy {
+            if let Slot::Open(connection) = &mut self.slots[peer.index()] {
+                connection.link.fenced = true;
+            }
+        }
+    }
+
     unsafe fn enqueue(&mut self, peer: Peer, operation: Operation) -> Result<()> {
-        let link = &mut self.connect(peer)?.link;
-        let was_idle = link.pending() == 0;
+        self.enlist(peer)?;
         // SAFETY: the caller's promise.
-        match unsafe { link.start(operation) } {
-            Ok(()) => self.busy.extend(was_idle.then_some(peer)),
-            Err(cause) => self.lose(peer, &cause),
+        if let Err(cause) = unsafe { self.connect(peer)?.link.start(operation) } {
+            self.lose(peer, &cause);
         }
         Ok(())
     }
@@ -249,6 +297,8 @@ impl Router {
 
     pub fn check(&mut self, peer: Peer) -> Result<()> {
         if self.connect(peer)?.link.is_hung_up() {
+            // What the NIC finished before the peer left did happen.
+            while self.has_flights() && self.advance_natively() {}
             self.lose(peer, &io::ErrorKind::UnexpectedEof.into());
         }
         self.connect(peer).map(drop)
@@ -272,7 +322,8 @@ impl Router {
         let channel = self.domain.0.service.open_channel(peer, None)?;
         let link = Link::new(peer, channel.socket, channel.local);
         self.slots.resize_with(self.slots.len().max(peer.index() + 1), Slot::default);
-        self.slots[peer.index()] = Slot::Open(Connection { link, shortcut: Shortcut::None }.into());
+        let connection = Connection { link, shortcut: Shortcut::None, native: Native::default() };
+        self.slots[peer.index()] = Slot::Open(connection.into());
         if channel.local {
             let (welcome, file) = self.ask(peer, HELLO, 0)?;
             self.connect(peer)?.shortcut = self.shortcut(welcome, file, channel.process);
@@ -331,7 +382,11 @@ impl Router {
 
     #[cold]
     fn lose(&mut self, peer: Peer, cause: &io::Error) {
-        let error = link::loss(&self.domain.0.service.describe(peer), cause);
+        self.end(peer, link::loss(&self.domain.0.service.describe(peer), cause));
+    }
+
+    fn end(&mut self, peer: Peer, error: Error) {
+        self.port.iter_mut().for_each(|port| port.get_mut().detach(peer));
         let lost = Slot::Lost(error.clone());
         if let Slot::Open(connection) = std::mem::replace(&mut self.slots[peer.index()], lost) {
             connection.link.fail(&error, &mut self.reports);
@@ -340,7 +395,7 @@ impl Router {
     }
 
     pub fn progress(&mut self) -> bool {
-        let mut moved = false;
+        let mut moved = self.has_flights() && self.advance_natively();
         // Backwards, since each step may remove its own peer.
         for index in (0..self.busy.len()).rev() {
             let peer = self.busy[index];
@@ -365,19 +420,35 @@ impl Router {
     }
 
     fn wait(&mut self, settled: &dyn Fn(&Link) -> bool, deadline: Option<Instant>) {
-        let mut yields = 0;
-        while !self.busy_links().all(settled) && deadline.is_none_or(|it| Instant::now() < it) {
+        self.wait_for(deadline, |router| router.busy_links().all(settled));
+    }
+
+    #[inline]
+    fn wait_for(&mut self, deadline: Option<Instant>, mut done: impl FnMut(&mut Self) -> bool) {
+        let (mut yields, mut pacer) = (0, Pacer::new(SPIN_TIME));
+        while !done(self) && deadline.is_none_or(|it| Instant::now() < it) {
             if self.progress() {
                 yields = 0;
+                pacer.busy();
+            } else if self.has_flights() {
+                if pacer.idle() == Pace::Sleep
+                    && let Some(nic) = self.arm()
+                {
+                    self.nap(Some(nic));
+                }
             } else if yields < YIELDS {
                 yields += 1;
                 thread::yield_now();
             } else {
-                let mut links: Vec<_> = self.busy_links().map(Link::interest).collect();
-                // SAFETY: the list is that long.
-                unsafe { libc::poll(links.as_mut_ptr(), links.len() as _, NAP_MILLISECONDS) };
+                self.nap(None);
             }
         }
+    }
+
+    fn nap(&self, nic: Option<libc::pollfd>) {
+        let mut sources: Vec<_> = self.busy_links().map(Link::interest).chain(nic).collect();
+        // SAFETY: the list is that long.
+        unsafe { libc::poll(sources.as_mut_ptr(), sources.len() as _, NAP_MILLISECONDS) };
     }
 }
 
