@@ -13,7 +13,7 @@ ROOT = $(DESTDIR)$(PREFIX)
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build install stage run test bench gpu-kit clean
+.PHONY: build install stage tour run test bench gpu-kit clean
 
 # $(call program,FILE,PLACE) and $(call data,FILE,PLACE) put a file at that place in the tree.
 # The rename keeps a job that starts meanwhile from loading half a library.
@@ -59,6 +59,11 @@ install-psm2:
 		-Wl,--version-script=mq/psm2/exports.map,--whole-archive,$(BUILT)/libhalyard_psm2.a \
 		-Wl,--no-whole-archive -pthread -ldl -lm
 	$(call program,$(BUILT)/libpsm2.so.2,lib/halyard/psm2/libpsm2.so.2)
+
+PARTS += verbs
+needs-verbs: setup-verbs
+install-verbs:
+	$(call program,$(BUILT)/libhalyard_backend_verbs.so,lib/halyard/backends/libhalyard_backend_verbs.so)
 
 PARTS += shmem
 install-shmem: $(addprefix install-shmem-header-,shmem.h pshmem.h shmem.fh)
@@ -128,6 +133,11 @@ SUITES += psm2
 suite-psm2: $(addprefix setup-,psm2 namespaces openmpi impi mpi4py nvcc) stage
 	$(call clients,psm2)
 
+SUITES += verbs
+suite-verbs: setup-guest tour
+	"$(STAGE)/bin/halyard-oshcc" -O1 tests/shmem/transfers.c -o "$(TARGET)/shmem-transfers"
+	$(call clients,verbs --config 'target."cfg(unix)".runner="$(CURDIR)/tests/verbs/in-guest.sh"')
+
 SUITES += shmem
 suite-shmem: $(addprefix setup-,openmpi ompi5 mpich impi slurm languages shmem4py) stage
 	$(call clients,shmem)
@@ -136,8 +146,10 @@ test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
 	@MAKE="$(MAKE)" tools/run-suites.sh $(or $(SUITE),$(SUITES))
 
-run: setup-openmpi stage
+tour: setup-openmpi stage
 	$(firstword $(shell command -v mpicc.openmpi) mpicc) -O2 tools/tour.c -o "$(TARGET)/tour"
+
+run: tour
 	OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 "$(STAGE)/bin/halyard" exec --report -- \
 		$(firstword $(shell command -v mpirun.openmpi) mpirun) --oversubscribe -n 2 "$(TARGET)/tour"
 

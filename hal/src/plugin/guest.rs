@@ -111,7 +111,11 @@ pub(super) unsafe fn adopt(host: &Host<'_>) -> Settings {
     settings
 }
 
-unsafe extern "C" fn open<B: Backend>(host: &Host<'_>, one_sided: bool, fault: &mut Fault) -> Instance {
+unsafe extern "C" fn open<B: Backend>(
+    host: &Host<'_>,
+    one_sided: bool,
+    fault: &mut Fault,
+) -> Instance {
     let make = || {
         // SAFETY: the module's rule.
         let settings = unsafe { adopt(host) };

@@ -1,0 +1,111 @@
+//! Lost packets, cut wires, killed peers and forks.
+
+use std::thread;
+
+use halyard::one_sided::{Key, Options};
+use halyard::{ErrorKind, Selector};
+use halyard_tests::{DEADLINE, Run, again, role};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
+
+use crate::rails::{Loss, Meter, need_guest, open, pair};
+use crate::talk::{failure, finish, pass, until};
+
+/// A device gives up after about half a second.
+const IMPATIENT: [(&str, &str); 2] = [("RDMA_RETRY_TIMEOUT", "250ms"), ("RDMA_RETRIES", "1")];
+
+#[test]
+fn lost_packets_are_sent_again() {
+    need_guest!();
+    let ([left, right], gaps) =
+        (pair(&[("RDMA_RETRY_TIMEOUT", "100ms")]), Meter::new("rxe1", "out_of_seq_request"));
+    let _loss = ["wire0", "wire1"].map(|wire| Loss::on(wire, "2%"));
+    until("packets to be lost", || {
+        [8, 5000, 30_000, 100_000].iter().for_each(|&length| _ = pass(&left, &right, length));
+        gaps.read() >= 5
+    });
+}
+
+#[test]
+fn cut_wire_fails_its_peer_at_both_ends_and_others_carry_on() {
+    need_guest!();
+    let (left, right, bystander) =
+        (open("rxe0,rxe2", &IMPATIENT), open("rxe1", &[]), open("rxe3", &[]));
+    let (to_right, to_left) = (pass(&left, &right, 8), pass(&right, &left, 8));
+    let (gave_up, _cut) = (Meter::new("rxe0", "retry_exceeded_err"), Loss::on("wire0", "100%"));
+    let receive = right.start_receive(Selector::tag(5).from(to_left), vec![]).unwrap();
+    let error = failure(&left, left.start_send(to_right, 5, vec![0; 1 << 20]).unwrap());
+    let text = error.to_string();
+    assert!(
+        text.contains(&format!("{to_right} (")) && text.contains("HALYARD_RDMA_RETRIES"),
+        "{text}"
+    );
+    assert_eq!([error.kind(), failure(&right, receive).kind()], [ErrorKind::PeerLost; 2]);
+    gave_up.assert_reached(1);
+    pass(&left, &bystander, 100_000);
+}
+
+#[test]
+fn cut_second_rail_leaves_the_first_to_carry_everything() {
+    need_guest!();
+    let (left, right) = (open("rxe0,rxe2", &[]), open("rxe1,rxe3", &IMPATIENT));
+    pass(&left, &right, 512 << 10);
+    let (gave_up, _cut) = (Meter::new("rxe3", "retry_exceeded_err"), Loss::on("wire3", "100%"));
+    (0..3).for_each(|_| _ = pass(&left, &right, 512 << 10));
+    gave_up.assert_reached(1);
+    assert_eq!(right.statistics().get("rendezvous.reads_refused"), 1);
+}
+
+#[test]
+fn killed_peer_fails_its_operations_by_name_and_others_carry_on() {
+    need_guest!();
+    if role().is_some() {
+        let victim = open("rxe1", &[]);
+        let region = victim.domain().allocate(4096, Options::default()).unwrap();
+        println!("address {}", victim.address());
+        let caller = victim.receive(Selector::tag(1), &mut [], DEADLINE).unwrap().peer;
+        victim.send(caller, 1, &region.key().pack()).unwrap();
+        return thread::sleep(DEADLINE);
+    }
+    // With so long a limit, only the death itself can end the waits.
+    let (survivor, bystander) = (open("rxe0", &[("RDMA_RETRY_TIMEOUT", "1h")]), open("rxe1", &[]));
+    let (mut victim, packets) = (again("victim").start(), Meter::packets("rxe0"));
+    let address = victim.wait_for_line("address").rsplit(' ').next().unwrap().parse().unwrap();
+    let peer = survivor.add_peer(&address).unwrap();
+    survivor.send(peer, 1, &[]).unwrap();
+    let key = survivor.start_receive(Selector::tag(1), vec![0; Key::PACKED_BYTES]).unwrap();
+    let key = Key::unpack(finish(&survivor, key, &[]).bytes()).unwrap();
+    let mut context = survivor.domain().context();
+    let remote = context.attach(peer, &key).unwrap();
+    context.get(remote.at(0), &mut [0; 8]).unwrap();
+    let send = survivor.start_send(peer, 5, vec![0; 1 << 20]).unwrap();
+    let receive = survivor.start_receive(Selector::tag(5).from(peer), vec![]).unwrap();
+    let name = format!("pid {} on", victim.pid());
+    drop(victim);
+    let get = context.get(remote.at(0), &mut [0; 8]).unwrap_err();
+    for error in [get, failure(&survivor, send), failure(&survivor, receive)] {
+        assert!(
+            error.kind() == ErrorKind::PeerLost && error.to_string().contains(&name),
+            "{error}"
+        );
+    }
+    pass(&survivor, &bystander, 100_000);
+    packets.assert_carried(100_000);
+}
+
+#[test]
+fn forked_child_that_drops_an_endpoint_leaves_its_parents_queues_alone() {
+    need_guest!();
+    let ([left, right], packets) = (pair(&[]), Meter::packets("rxe0"));
+    pass(&left, &right, 100_000);
+    // SAFETY: the child only drops what it has inherited, and leaves.
+    let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
+        drop((left, right));
+        // SAFETY: it ends the process.
+        unsafe { libc::_exit(0) }
+    };
+    assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+    pass(&left, &right, 100_000);
+    assert_eq!(right.statistics().get("rendezvous.bytes_read"), 200_000);
+    packets.assert_carried(200_000);
+}
