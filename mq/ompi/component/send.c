@@ -46,6 +46,10 @@ static int send_buffered(struct layout layout, struct label label, ompi_communic
 
 static void post(struct request *request, struct layout layout, struct label label,
                  mca_pml_base_send_mode_t mode) {
+    /* Open MPI's one-sided calls read a send's status, and the engine leaves a quick one's alone. */
+    request->operation.tag = label.tag;
+    request->operation.rank = label.rank;
+    request->operation.length = data_of(layout).length;
     engine_send(label, data_of(layout), request_convertor(request, layout, SENDING),
                 &request->operation, mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
 }

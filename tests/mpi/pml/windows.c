@@ -52,9 +52,15 @@ int main(int argc, char **argv) {
     exercise(window, allocated, base);
     MPI_Win_free(&window);
 
-    MPI_Win_allocate_shared(size, 1, MPI_INFO_NULL, WORLD, &allocated, &window);
-    exercise(window, allocated, base);
-    MPI_Win_free(&window);
+    MPI_Comm machine;
+    int neighbours;
+    MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
+    MPI_Comm_size(machine, &neighbours);
+    if (neighbours == ranks) {
+        MPI_Win_allocate_shared(size, 1, MPI_INFO_NULL, WORLD, &allocated, &window);
+        exercise(window, allocated, base);
+        MPI_Win_free(&window);
+    }
 
     MPI_Win_create(own, size, 1, MPI_INFO_NULL, WORLD, &window);
     exercise(window, own, base);
