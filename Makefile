@@ -142,6 +142,10 @@ SUITES += shmem
 suite-shmem: $(addprefix setup-,openmpi ompi5 mpich impi slurm languages shmem4py) stage
 	$(call clients,shmem)
 
+SUITES += device
+suite-device: setup-nvcc setup-openmpi stage
+	$(call clients,device)
+
 test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
 	@MAKE="$(MAKE)" tools/run-suites.sh $(or $(SUITE),$(SUITES))
@@ -170,6 +174,10 @@ gpu-kit: stage
 	find "$(KIT)/halyard" -type f \( -name '*.so*' -o -name halyard \) -exec strip {} +
 	@for part in $(KITS); do mkdir "$(KIT)/$$part" && $(MAKE) kit-$$part || exit; done
 	@du -sh "$(KIT)"
+
+KITS += device
+kit-device: setup-nvcc setup-device-peer
+	$(MAKE) -j2 -f tests/device/kit.mk STAGE="$(STAGE)" BUILD="$(TARGET)/device-kit" INTO="$(KIT)/device"
 
 clean:
 	$(CARGO) clean

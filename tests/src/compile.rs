@@ -13,8 +13,11 @@ use crate::{Run, repository};
 /// Builds `source`, a path in the repository, with `compiler`, and returns the program.
 /// `flags` follow the source, so they may name libraries and more sources.
 pub fn compile(mut compiler: Command, source: &str, flags: &[impl AsRef<OsStr>]) -> PathBuf {
+    // A host compiler builds CUDA sources for CPU threads.
+    let language = if source.ends_with(".cu") { "-std=c++17 -xc++" } else { "-std=gnu11" };
     let source = repository(source);
-    compiler.args(["-std=gnu11", "-O2", "-g", "-pthread", "-Wall", "-Wextra", "-Werror"]);
+    compiler.args(language.split(' '));
+    compiler.args(["-O2", "-g", "-pthread", "-Wall", "-Wextra", "-Werror"]);
     compiler.arg(&source).args(flags);
 
     let mut recipe = DefaultHasher::new();

@@ -22,27 +22,45 @@ use crate::{Communicator, Fault, Handle, Placement, Route, Team, invalid, proxy}
 #[must_use]
 pub struct Builder {
     endpoint: halyard::Builder,
-    gpu: Option<usize>,
+    processor: Processor,
     pub(crate) contexts: usize,
     pub(crate) signals: usize,
     pub(crate) counters: usize,
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Processor {
+    Cpu,
+    Gpu(usize),
+    GpuByRank,
+}
+
 impl Default for Builder {
     fn default() -> Self {
-        Self { endpoint: <_>::default(), gpu: Some(0), contexts: 4, signals: 256, counters: 64 }
+        Self {
+            endpoint: <_>::default(),
+            processor: Processor::Gpu(0),
+            contexts: 4,
+            signals: 256,
+            counters: 64,
+        }
     }
 }
 
 impl Builder {
     /// Uses the primary context of the GPU with this ordinal.
     pub fn gpu(self, ordinal: usize) -> Self {
-        Self { gpu: Some(ordinal), ..self }
+        Self { processor: Processor::Gpu(ordinal), ..self }
+    }
+
+    /// Has a machine's ranks take the GPUs that they see by turns. [`Communicator::gpu`] says which.
+    pub fn gpu_by_rank(self) -> Self {
+        Self { processor: Processor::GpuByRank, ..self }
     }
 
     /// Uses no GPU: CPU threads make the calls, and every window is host memory.
     pub fn cpu(self) -> Self {
-        Self { gpu: None, ..self }
+        Self { processor: Processor::Cpu, ..self }
     }
 
     /// How many independent queues each rank has, from 1 to 1024.
@@ -104,17 +122,19 @@ impl Builder {
 
         let Self { signals, counters, contexts, .. } = *self;
         let plan = Plan { signals, counters, contexts, ranks };
-        let (gpu, allowed) = others.agree(self.prepare(&settings))?;
+        let hosts = others.all_gather(host().as_bytes())?;
+        let place = hosts[..rank].iter().filter(|&host| *host == hosts[rank]).count();
+        let (gpu, allowed) = others.agree(self.prepare(&settings, place))?;
         let _current = gpu.as_ref().map(|gpu| gpu.enter()).transpose()?;
         let cards = Card::swap(&others, &plan, gpu.as_deref(), allowed, &settings)?;
         let neighbours = Neighbours { gpu: gpu.clone(), domain, peers, ranks: others };
         let (home, refusals) = neighbours.draft(plan.bytes(), Placement::Gpu, |other| {
-            cards[rank].may_map(&cards[other], gpu.as_deref())
+            hosts[other] == hosts[rank] && cards[rank].may_map(&cards[other], gpu.as_deref())
         })?;
         if let Some(refusal) = refusals.first() {
             halyard_config::warn_once!("kernels take a slower route: {refusal}");
         }
-        let (routes, nic) = self.choose_routes(&neighbours.ranks, &settings, &cards, &home)?;
+        let (routes, nic) = self.choose_routes(&neighbours, &settings, &cards, &home)?;
 
         let rings = (routes.queued == Some(Route::Proxy)).then_some(settings.device_ring_slots);
         let own_gpu = gpu.clone();
@@ -122,7 +142,6 @@ impl Builder {
         let record = Pinned::new(gpu.as_ref(), size_of::<Fault>());
         let (rings, record) = neighbours.ranks.agree(started.and_then(|at| Ok((at, record?))))?;
         let [route_state, route_word] = nic.as_ref().map_or(rings, |nic| nic.state());
-        let hosts: Vec<_> = cards.iter().map(|card| &card.host).collect();
         let (node, rail) = Team::node_and_rail(rank, &hosts);
         let narrow = routes.queued.is_none() && routes.one_processor;
         let narrow = narrow && !cards.iter().any(|card| card.system_scope);
@@ -151,7 +170,8 @@ impl Builder {
         Communicator::new(thread, windows, record, handle, plan, by_rank, &settings)
     }
 
-    fn prepare(&self, settings: &Settings) -> Result<(Option<Arc<Gpu>>, u32)> {
+    /// `place` is this rank's among those of its machine.
+    fn prepare(&self, settings: &Settings, place: usize) -> Result<(Option<Arc<Gpu>>, u32)> {
         let Self { signals, counters, contexts, .. } = *self;
         if !(1..=1024).contains(&contexts) || signals.max(counters) > 1 << 24 {
             return Err(invalid(format_args!(
@@ -159,13 +179,18 @@ impl Builder {
                  {contexts}, {signals} and {counters}"
             )));
         }
-        Ok((self.gpu.map(Gpu::open).transpose()?, route::allowed(settings)?))
+        let ordinal = match self.processor {
+            Processor::Cpu => None,
+            Processor::Gpu(ordinal) => Some(ordinal),
+            Processor::GpuByRank => Some(place % halyard_cuda::Gpu::all()?.len().max(1)),
+        };
+        Ok((ordinal.map(Gpu::open).transpose()?, route::allowed(settings)?))
     }
 
     /// Collective. A rank is direct if its part of window 0 was mapped.
     fn choose_routes(
         &self,
-        ranks: &Ranks,
+        Neighbours { ranks, gpu, .. }: &Neighbours,
         settings: &Settings,
         cards: &[Card],
         home: &Draft,
@@ -176,7 +201,7 @@ impl Builder {
         let allowed = cards.iter().fold(!0, |mask, card| mask & card.allowed);
         let setup = Setup {
             settings,
-            gpu: self.gpu,
+            gpu: gpu.as_deref().map(Gpu::ordinal),
             rank: ranks.rank,
             ranks: cards.len(),
             contexts: self.contexts,
@@ -202,6 +227,12 @@ impl Builder {
     }
 }
 
+/// What names this machine, the same in all its containers.
+fn host() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    boot.unwrap_or_else(|_| halyard_config::log::host().into())
+}
+
 fn add_peers(engine: &mut Engine, addresses: &[Vec<u8>]) -> Result<Vec<halyard::Peer>> {
     let add = |(rank, bytes): (usize, &Vec<u8>)| {
         if bytes.iter().all(|&byte| byte == 0) {
@@ -215,7 +246,6 @@ fn add_peers(engine: &mut Engine, addresses: &[Vec<u8>]) -> Result<Vec<halyard::
 
 /// What a rank tells the others of itself.
 struct Card {
-    host: String,
     /// The GPU's UUID, or `cpu`.
     processor: String,
     allowed: u32,
@@ -237,15 +267,12 @@ impl Card {
             "{contexts} contexts, {signals} signals and {counters} counters on a {kind}, in version \
              {VERSION}"
         );
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
-        let host = boot.as_deref().map_or(halyard_config::log::host(), str::trim);
         let (processor, scope) = (gpu.map_or("cpu", Gpu::uuid), settings.device_system_scope);
-        let mine = format!("{shape}\n{host}\n{processor}\n{allowed}\n{scope}");
+        let mine = format!("{shape}\n{processor}\n{allowed}\n{scope}");
         let read = |(rank, bytes): (usize, Vec<u8>)| {
             let text = String::from_utf8_lossy(&bytes);
             match text.lines().collect::<Vec<_>>()[..] {
-                [theirs, host, processor, allowed, scope] if theirs == shape => Ok(Self {
-                    host: host.into(),
+                [theirs, processor, allowed, scope] if theirs == shape => Ok(Self {
                     processor: processor.into(),
                     allowed: allowed.parse().unwrap_or(0),
                     system_scope: scope == "true",
@@ -261,7 +288,6 @@ impl Card {
 
     fn may_map(&self, other: &Self, gpu: Option<&Gpu>) -> bool {
         self.allowed & other.allowed & Route::Direct as u32 != 0
-            && self.host == other.host
             && gpu.is_none_or(|gpu| gpu.has_atomics_on(&other.processor))
     }
 }

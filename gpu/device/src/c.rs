@@ -34,6 +34,7 @@ impl Options {
     unsafe fn builder(&self) -> Result<Builder> {
         let mut builder = match self.gpu {
             -1 => Builder::default().cpu(),
+            -2 => Builder::default().gpu_by_rank(),
             ordinal => Builder::default().gpu(count(ordinal, "gpu")?),
         };
         let or = |given: u32, default| if given == 0 { default } else { given as usize };
@@ -126,6 +127,11 @@ extern "C" fn halyard_device_get_handle(
     handle: Out<'_, Handle>,
 ) -> Status {
     yielding(communicator, (handle, "handle"), |communicator| Ok(communicator.handle()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn halyard_device_get_gpu(communicator: handles::Handle, gpu: Out<'_, c_int>) -> Status {
+    yielding(communicator, (gpu, "gpu"), |it| Ok(it.gpu().map_or(-1, |gpu| gpu as c_int)))
 }
 
 #[unsafe(no_mangle)]

@@ -79,6 +79,11 @@ impl Communicator {
         self.plan.ranks
     }
 
+    /// The ordinal of this rank's GPU, if it has one.
+    pub fn gpu(&self) -> Option<usize> {
+        self.parts.gpu.as_deref().map(Gpu::ordinal)
+    }
+
     /// All ranks.
     pub fn world(&self) -> Team {
         Team::world(self.rank(), self.ranks())
@@ -114,8 +119,8 @@ impl Communicator {
         self.with_windows(|windows| windows.register(memory as u64, size))
     }
 
-    /// Collective if the window was allocated. This rank's operations on it must be complete.
-    /// The memory goes back once every running kernel of this process has ended.
+    /// This rank's operations on the window must be complete. If it was allocated, the call is
+    /// collective and, like `cudaFree`, waits for every running kernel of this process.
     pub fn free(&self, window: Window) -> Result<()> {
         self.with_windows(|windows| windows.free(window))
     }

@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use halyard::{Error, ErrorKind, Result};
-use halyard_cuda::sys::{CUdevice_P2PAttribute, CUresult};
+use halyard_cuda::sys::{
+    CUdevice_P2PAttribute, CUresult, CUstreamBatchMemOpParams, CUstreamBatchMemOpType,
+};
 use halyard_cuda::{Context, DeviceMemory, Entered, Export, Stream, Ticket, cu};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -60,6 +62,10 @@ impl Gpu {
         let context = Context::primary(device)?;
         let (uuid, stream) = (device.uuid.to_string(), Stream::new(context)?);
         Ok(Arc::new(Self { context, device, uuid, stream }))
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.device.ordinal as usize
     }
 
     pub fn uuid(&self) -> &str {
@@ -169,36 +175,57 @@ impl Gpu {
 
 /// The proxy's stream. Its calls spare themselves the look at which context is current, so only a
 /// thread that the GPU has adopted makes them.
-pub struct Conveyor(Stream);
+pub struct Conveyor {
+    stream: Stream,
+    /// Stores that the driver has not been given yet. One call for all costs little more than one.
+    stores: Vec<CUstreamBatchMemOpParams>,
+}
 
 impl Conveyor {
+    /// The driver's limit.
+    const MOST_STORES: usize = 255;
+
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        Stream::new(gpu.context).map(Self)
+        Ok(Self { stream: Stream::new(gpu.context)?, stores: Vec::new() })
     }
 
-    /// Stores 4 or 8 aligned bytes, once all that is before it on the stream can be seen.
+    /// Stores 4 or 8 aligned bytes, once all that is before it on the stream can be seen. It may
+    /// wait for the next [`Conveyor::submit`].
     ///
     /// # Safety
     /// They are GPU or pinned memory until then.
-    pub unsafe fn store(&self, address: u64, width: usize, value: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match width {
-                8 => cu!(cuStreamWriteValue64_v2(self.0.raw(), address, value, 0)),
-                _ => cu!(cuStreamWriteValue32_v2(self.0.raw(), address, value as u32, 0)),
-            }
+    pub unsafe fn store(&mut self, address: u64, width: usize, value: u64) -> Result<()> {
+        let mut store = CUstreamBatchMemOpParams { pad: [0; 6] };
+        store.writeValue.operation = match width {
+            8 => CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_64,
+            _ => CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_32,
+        };
+        store.writeValue.address = address;
+        store.writeValue.__bindgen_anon_1.value64 = value;
+        self.stores.push(store);
+        if self.stores.len() == Self::MOST_STORES { self.submit() } else { Ok(()) }
+    }
+
+    pub fn submit(&mut self) -> Result<()> {
+        let (count, stores) = (self.stores.len() as u32, self.stores.as_mut_ptr());
+        if count > 0 {
+            // SAFETY: the promises made to `store`.
+            unsafe { cu!(cuStreamBatchMemOp_v2(self.stream.raw(), count, stores, 0)) }?;
+            self.stores.clear();
         }
+        Ok(())
     }
 
     /// # Safety
     /// One range is pinned and the other the GPU's, until the copy ends.
-    pub unsafe fn copy(&self, to: u64, from: u64, length: usize) -> Result<()> {
+    pub unsafe fn copy(&mut self, to: u64, from: u64, length: usize) -> Result<()> {
+        self.submit()?;
         // SAFETY: the caller's promise.
-        unsafe { cu!(cuMemcpyAsync(to, from, length, self.0.raw())) }
+        unsafe { cu!(cuMemcpyAsync(to, from, length, self.stream.raw())) }
     }
 
     /// Fails if the context has, as when a kernel crashes.
     pub fn check(&self) -> Result<()> {
-        self.0.is_idle().map(drop)
+        self.stream.is_idle().map(drop)
     }
 }

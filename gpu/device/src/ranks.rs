@@ -20,7 +20,7 @@ pub struct Ranks {
     /// What each rank has sent, with its round as the handler. A lost rank's is hung up.
     inboxes: Vec<Receiver<ActiveMessage>>,
     round: Cell<u32>,
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 impl Ranks {

@@ -169,12 +169,23 @@ impl Windows {
         if index == 0 || entry.is_none_or(|entry| entry.window != window) {
             return Err(invalid("this window has been freed, or is another communicator's"));
         }
-        if index < FIRST_REGISTERED {
-            self.neighbours.ranks.meet_survivors(None)?;
+        if index >= FIRST_REGISTERED {
+            self.entries[index] = None;
+            return self.withdraw(index);
         }
-        self.withdraw(index)?;
-        self.entries[index] = None;
-        Ok(())
+        // While the driver's frees wait for a kernel, they hold up the copies that it may be waiting
+        // for. So no rank, and there may be several in this process, runs one between the meetings.
+        let gpu = self.neighbours.gpu.clone();
+        let idle = gpu.as_ref().map_or(Ok(()), |gpu| gpu.synchronize());
+        self.neighbours.ranks.meet_survivors(None)?;
+        let withdrawn = idle.and_then(|()| self.withdraw(index));
+        if withdrawn.is_ok() {
+            self.entries[index] = None;
+        }
+        if gpu.is_some() {
+            halyard_cuda::settle(self.neighbours.ranks.timeout);
+        }
+        self.neighbours.ranks.meet_survivors(None).and(withdrawn)
     }
 
     fn vacancy(&self, mut numbers: std::ops::Range<usize>, how: &str) -> Result<usize> {

@@ -23,6 +23,8 @@ typedef int (*halyard_all_gather)(void *argument, const void *mine, void *all, s
 
 /* In place of a GPU's ordinal: CPU threads make the calls, and every window is host memory. */
 #define HALYARD_DEVICE_CPU (-1)
+/* In place of a GPU's ordinal: a machine's ranks take the GPUs that they see by turns. */
+#define HALYARD_DEVICE_BY_RANK (-2)
 
 typedef struct halyard_device_options {
     size_t size;
@@ -53,6 +55,9 @@ halyard_status halyard_device_close(halyard_communicator communicator);
 halyard_status halyard_device_get_handle(halyard_communicator communicator,
                                          halyard_device_handle *handle);
 
+/* The ordinal of this rank's GPU, or HALYARD_DEVICE_CPU. */
+halyard_status halyard_device_get_gpu(halyard_communicator communicator, int *gpu);
+
 /* HALYARD_ROUTE_DIRECT, HALYARD_ROUTE_PROXY or HALYARD_ROUTE_MLX5. */
 halyard_status halyard_device_route(halyard_communicator communicator, int rank, uint32_t *route);
 
@@ -74,7 +79,8 @@ halyard_status halyard_device_allocate(halyard_communicator communicator, size_t
 halyard_status halyard_device_register(halyard_communicator communicator, void *memory,
                                        size_t bytes, halyard_window *window);
 
-/* Collective if the window was allocated. This rank's operations on it must be complete. */
+/* This rank's operations on the window must be complete. If it was allocated, the call is collective
+ * and, like cudaFree, waits for every running kernel of this process. */
 halyard_status halyard_device_free(halyard_communicator communicator, const halyard_window *window);
 
 /* HALYARD_OK, or the class of the first call that failed in one of this rank's kernels, which

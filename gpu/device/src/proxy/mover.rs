@@ -63,7 +63,7 @@ impl Mover {
 
     /// The stream, if `place` needs it. Otherwise the processor may go ahead.
     #[inline]
-    fn approach(&mut self, place: Extent) -> Result<Option<&Conveyor>> {
+    fn approach(&mut self, place: Extent) -> Result<Option<&mut Conveyor>> {
         if self.stream.is_none() {
             return Ok(None);
         }
@@ -73,7 +73,7 @@ impl Mover {
         } else if self.untracked || self.held.is_some() || self.passed() < self.issued {
             self.drain()?;
         }
-        Ok(self.stream.as_ref().filter(|_| place.in_gpu))
+        Ok(self.stream.as_mut().filter(|_| place.in_gpu))
     }
 
     /// # Safety
@@ -152,7 +152,7 @@ impl Mover {
     }
 
     fn release_held(&mut self) -> Result<()> {
-        match (self.held.take(), &self.stream) {
+        match (self.held.take(), &mut self.stream) {
             // SAFETY: the promise of `set_window`.
             (Some((word, value)), Some(stream)) => unsafe {
                 stream.store(word.address, word.length, value)
@@ -200,10 +200,11 @@ impl Mover {
     /// What [`Mover::passed`] reaches when every earlier call has taken effect.
     pub fn ticket(&mut self) -> Result<u64> {
         self.release_held()?;
-        if let Some(stream) = self.stream.as_ref().filter(|_| self.untracked) {
+        if let Some(stream) = self.stream.as_mut().filter(|_| self.untracked) {
             (self.issued, self.untracked) = (self.issued + 1, false);
             // SAFETY: the mover owns that word, and drops the stream first.
             unsafe { stream.store(self.words.pointer() as u64, 8, self.issued) }?;
+            stream.submit()?;
         }
         Ok(self.issued)
     }

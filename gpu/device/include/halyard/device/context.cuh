@@ -77,7 +77,7 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     }
 
     template <class T> HALYARD_INLINE Status get_value(const Remote &from, T &value) const {
-        if (!admits(from, sizeof(T), sizeof(T))) return refuse(from, sizeof(T));
+        if (!admits(from, sizeof(T), sizeof(T))) return value = detail::from_bits<T>(0), refuse(from, sizeof(T));
         return yielding(value, [&](T &found) {
             if (!is_direct(from.route)) {
                 return fetch(from.rank, found, [&](auto &queue, const Local &result) {
@@ -108,7 +108,7 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     template <class T>
     HALYARD_INLINE Status fetch_atomic(T &earlier, Atomic operation, const Remote &word,
                                        detail::Same<T> value, detail::Same<T> expected = 0) const {
-        if (!admits_atomic<T>(operation, word)) return refuse(word, sizeof(T));
+        if (!admits_atomic<T>(operation, word)) return earlier = 0, refuse(word, sizeof(T));
         return yielding(earlier, [&](T &found) {
             if (is_direct(word.atomic_route)) {
                 found = atomic_relaxed(operation, word.pointer<T>(), value, scope(), expected);
@@ -155,7 +155,7 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     HALYARD_INLINE Status reset_signal(u32 index) const { return reset_cell(HALYARD_DEVICE_SIGNAL, index); }
 
     HALYARD_INLINE Status read_signal(const Local &word, u64 &value) const {
-        if (!admits_signal(word)) return refuse(word, 8);
+        if (!admits_signal(word)) return value = 0, refuse(word, 8);
         return yielding(value, [&](u64 &found) { return found = read(word), Status::Ok; });
     }
 
