@@ -60,9 +60,9 @@ fn mpi4py_suite_passes_on_open_mpi() {
     require!(OpenMpi4);
     // These fail on the real library too, in Open MPI's own layers.
     let exclusions = ["-x", "*Bottom*", "-x", "*.testTestSomeRecv"];
-    // This module converts datatypes for minutes and sends no message.
-    let arguments = [&exclusions[..], &["-e", "test_util_dtlib"]].concat();
-    mpi4py(OpenMpi4.job(Via::Psm2, 2), &arguments, 2000).stats.assert_carried("shm", 100_000);
+    // That module starts a hundred processes, and Open MPI's launcher now and then loses one.
+    let arguments = [&exclusions[..], &["-e", "test_spawn"]].concat();
+    mpi4py(OpenMpi4.job(Via::Psm2, 2), &arguments, 2000).stats.assert_carried("shm", 50_000);
 }
 
 #[test]

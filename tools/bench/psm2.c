@@ -69,6 +69,6 @@ int main(int argc, char **argv) {
     static const struct pattern patterns[] = {
         {"latency", ping_pong, 1, 3}, {"rate", stream, WINDOW, 2}, {"bandwidth", stream, WINDOW, 2}, {0}};
     start_pair();
-    harness_main(&(struct program){rank, patterns, share_first}, argc, argv);
+    harness_main(&(struct program){.rank = rank, .patterns = patterns, .agree = share_first}, argc, argv);
     return end_pair();
 }
