@@ -290,6 +290,9 @@ typedef struct halyard_region_options {
     size_t size;
     uint64_t rights;  /* 0 means all of them. */
     size_t alignment; /* For halyard_allocate: a power of two, if a page is not enough. */
+    /* 1 has the owner's NIC run all atomics on the region, which other machines then reach faster.
+     * It needs RDMA and whole 64-bit words, and rules out the processor's own atomics there. */
+    uint64_t nic_atomics;
 } halyard_region_options;
 
 /* Makes a region of `length` zeroed bytes. Local peers map it, so their operations are plain loads,

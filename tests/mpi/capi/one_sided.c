@@ -177,6 +177,8 @@ int main(void) {
         out[at] = at % 251;
     OK(halyard_context_open(pair.endpoint, &context));
 
+    halyard_region_options by_nic = {.size = sizeof by_nic, .nic_atomics = 1};
+    FAILS(halyard_allocate(pair.endpoint, 12, &by_nic, &region, &memory), HALYARD_INVALID, "NIC");
     OK(halyard_allocate(pair.endpoint, sizeof *own, &aligned, &region, &memory));
     CHECK((uintptr_t)memory % aligned.alignment == 0);
     exercise(region, memory, mapping);

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use halyard::one_sided::{Domain, Key, Options, Region, Rights};
+use halyard::one_sided::{AtomicDomain, Domain, Key, Options, Region, Rights};
 use halyard::raw::Span;
 use halyard_ffi::arguments::{Out, flag, padded, read_optional, required};
 use halyard_ffi::handles::{Handle, Handles};
@@ -28,18 +28,21 @@ struct RegionOptions {
     size: usize,
     rights: u64,
     alignment: usize,
+    nic_atomics: u64,
 }
 
 /// # Safety
 /// `options` is null or valid.
 unsafe fn read_options(options: *const RegionOptions) -> Result<Options> {
     // SAFETY: the caller's promise.
-    let RegionOptions { rights, alignment, .. } = unsafe { read_optional(options, "options") }?;
+    let RegionOptions { rights, alignment, nic_atomics, .. } =
+        unsafe { read_optional(options, "options") }?;
     let rights = match flag(rights, Rights::all().bits().into())? {
         true => Rights::from_bits_truncate(rights as u8),
         false => Rights::all(),
     };
-    Ok(Options::default().rights(rights).alignment(alignment.max(1)))
+    let domain = if flag(nic_atomics, 1)? { AtomicDomain::Nic } else { AtomicDomain::Cpu };
+    Ok(Options::default().rights(rights).alignment(alignment.max(1)).atomic_domain(domain))
 }
 
 #[unsafe(no_mangle)]
