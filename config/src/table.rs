@@ -113,11 +113,11 @@ settings! {
     /// The most memory that stays registered between transfers. 0 turns the cache off.
     rdma_cache_bytes: usize = "4G", Size(0..=usize::MAX);
     /// The longest message that `verbs` sends without waiting for its receive.
-    verbs_eager_limit: usize = "32K", Size(0..=8 * M);
+    verbs_eager_limit: usize = "8K", Size(0..=8 * M);
     /// The most bytes that `verbs` moves by one work request, if the device allows that many.
     verbs_chunk: usize = "1G", Size(16 * K..=1024 * M);
     /// The 8 KiB buffers that a `verbs` endpoint keeps posted for all its peers together.
-    verbs_receive_buffers: usize = "512", Count(16..=16384);
+    verbs_receive_buffers: usize = "512", Count(64..=16384);
 
     /// How kernels reach peers through `mlx5`: `rc` has queues for each rank, and `dc` has queues
     /// that reach any. `auto` takes `dc` for large jobs.

@@ -1,6 +1,6 @@
 //! Lost packets, cut wires, killed peers and forks.
 
-use std::thread;
+use std::{fs, thread};
 
 use halyard::one_sided::{Key, Options};
 use halyard::{ErrorKind, Selector};
@@ -108,4 +108,39 @@ fn forked_child_that_drops_an_endpoint_leaves_its_parents_queues_alone() {
     pass(&left, &right, 100_000);
     assert_eq!(right.statistics().get("rendezvous.bytes_read"), 200_000);
     packets.assert_carried(200_000);
+}
+
+/// The resident bytes and the open descriptors of this process.
+fn footprint() -> (usize, usize) {
+    let memory = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let resident = memory.lines().find_map(|line| line.strip_prefix("Rss:")?.strip_suffix("kB"));
+    let descriptors = fs::read_dir("/proc/self/fd").unwrap().count();
+    (resident.unwrap().trim().parse::<usize>().unwrap() << 10, descriptors)
+}
+
+#[test]
+fn peers_cost_little_and_leave_nothing_behind() {
+    need_guest!();
+    const PEERS: usize = 16;
+    let (server, packets) = (open("rxe0", &[]), Meter::packets("rxe0"));
+    let serve = |count| {
+        let clients: Vec<_> = (0..count).map(|_| open("rxe1", &[])).collect();
+        let before = footprint().0;
+        let peers: Vec<_> = clients.iter().map(|client| pass(&server, client, 8)).collect();
+        let each = footprint().0.saturating_sub(before) / count / 2;
+        // More than the server's receive buffers would hold, if these were lost with their peers.
+        for client in &clients {
+            let peer = client.add_peer(&server.address()).unwrap();
+            (0..8).for_each(|_| _ = client.inject(peer, 9, &[0; 1000]).unwrap());
+        }
+        peers.into_iter().for_each(|peer| server.remove_peer(peer).unwrap());
+        each
+    };
+    serve(1);
+    let (descriptors, each) = (footprint().1, serve(PEERS));
+    println!("{each} bytes for each end of a connection");
+    assert!(each < 128 << 10);
+    until("descriptors to close", || footprint().1 <= descriptors);
+    pass(&open("rxe1", &[]), &server, 100_000);
+    packets.assert_reached(PEERS as u64);
 }

@@ -49,7 +49,7 @@ fn long_message_is_read_in_place_and_in_chunks() {
     let (packets, ends) = (Meter::packets("rxe0"), [&left, &right]);
     let names = ["work_requests", "doorbells", "bytes_copied", "bytes_transferred"];
     // An offer, the read, and a confirmation.
-    for (length, chunks) in [(32 << 10 | 1, 1), (256 << 10 | 1, 5)] {
+    for (length, chunks) in [(8193, 1), (256 << 10 | 1, 5)] {
         let spent = cost(ends, names, || _ = pass(&left, &right, length));
         assert_eq!(spent, [2 + chunks, 3, 0, length as u64]);
     }

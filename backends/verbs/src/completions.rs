@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::{ptr, slice};
 
-use halyard_hal::{Error, Result};
+use halyard_hal::{Error, ErrorKind, Result};
 use halyard_rdma::sys::{ibv_comp_channel, ibv_cq, ibv_poll_cq, ibv_req_notify_cq, ibv_wc};
 use halyard_rdma::{Nic, Owned};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -75,11 +75,15 @@ impl Completions {
     }
 
     #[inline]
-    pub fn poll<'a>(&self, batch: &'a mut Batch) -> &'a [ibv_wc] {
+    pub fn poll<'a>(&self, batch: &'a mut Batch) -> Result<&'a [ibv_wc]> {
         let (first, room) = (batch.as_mut_ptr().cast(), size_of::<Batch>() / size_of::<ibv_wc>());
-        // SAFETY: the library fills as many entries as it says.
-        unsafe {
-            slice::from_raw_parts(first, ibv_poll_cq(self.as_ptr(), room as _, first).max(0) as _)
+        // SAFETY: the batch has that much room.
+        match usize::try_from(unsafe { ibv_poll_cq(self.as_ptr(), room as _, first) }) {
+            // SAFETY: the library has filled as many entries as it says.
+            Ok(count) => Ok(unsafe { slice::from_raw_parts(first, count) }),
+            Err(_) => {
+                Err(Error::new(ErrorKind::System, "the device's completion queue has failed"))
+            }
         }
     }
 

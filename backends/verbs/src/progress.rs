@@ -22,6 +22,7 @@ impl Verbs {
         };
         let mut batch = Batch::uninit();
         let completions = inbox.completions.poll(&mut batch);
+        let completions = completions.map_err(|error| self.fail_all(&error)).unwrap_or_default();
         completions.iter().for_each(|completion| self.deliver(port, completion, sink));
         !completions.is_empty()
     }
@@ -86,7 +87,8 @@ impl Verbs {
         let Some(station) = self.stations.get(port) else { return false };
         let mut batch = Batch::uninit();
         let completions = station.sent.poll(&mut batch);
-        station.counters.completions += completions.len() as u64;
+        station.counters.completions += completions.as_ref().map_or(0, |it| it.len() as u64);
+        let completions = completions.map_err(|error| self.fail_all(&error)).unwrap_or_default();
         for completion in completions {
             let stamp = Stamp::of(completion);
             let retired = self.retire(port, stamp, completion);
