@@ -136,6 +136,7 @@ suite-psm2: $(addprefix setup-,psm2 namespaces openmpi impi mpi4py nvcc) stage
 SUITES += verbs
 suite-verbs: setup-guest tour
 	"$(STAGE)/bin/halyard-oshcc" -O1 tests/shmem/transfers.c -o "$(TARGET)/shmem-transfers"
+	$(CC) -shared -fPIC -Wall -Wextra -Werror tests/verbs/dma_buf.c -o "$(TARGET)/dma_buf.so"
 	$(call clients,verbs --config 'target."cfg(unix)".runner="$(CURDIR)/tests/verbs/in-guest.sh"')
 
 SUITES += shmem

@@ -2,6 +2,7 @@
 
 mod backend;
 mod faults;
+mod gpu;
 mod memory;
 mod messages;
 mod one_sided;

@@ -1,21 +1,14 @@
-//! The registration cache, the limit on locked memory, and GPU memory.
+//! The registration cache, and the limit on locked memory.
 
 use std::process::Command;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 use halyard::{Endpoint, ErrorKind, Selector};
-use halyard_hal::gpu::{self, GpuMemory, Services};
-use halyard_hal::plugin::Fault;
-use halyard_hal::{
-    Endpoint as _, Error, MemoryKind, Operation, Peer, Rights, SendMode, Span, Transfer,
-};
-use halyard_tests::conformance::Network;
+use halyard_hal::{SendMode, Span};
 use halyard_tests::{Run, again, refuse, role};
 use nix::sys::resource::{Resource, setrlimit};
 
-use crate::rails::{Meter, count, need_guest, open, pair, plugin, try_open};
+use crate::rails::{Meter, count, need_guest, open, pair, try_open};
 use crate::talk::{finish, pass, pattern};
 
 const LENGTH: usize = 128 << 10;
@@ -137,61 +130,4 @@ fn low_memlock_limit_is_named_with_the_need() {
     pass(&left, &right, 3 << 20);
     assert_eq!(right.statistics().get("rendezvous.bytes_streamed"), 3 << 20);
     packets.assert_carried(3 << 20);
-}
-
-/// Where the pretended GPU has its two allocations, and how often they have been made anew.
-static GPU: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
-static GENERATION: AtomicU64 = AtomicU64::new(0);
-
-extern "C" fn inspect(address: u64, memory: &mut GpuMemory) -> bool {
-    let mut bases = GPU.iter().map(|base| base.load(Relaxed));
-    let base = bases.find(|&base| (base..base + LENGTH as u64).contains(&address));
-    let describe = |base| GpuMemory::new(base, LENGTH, base + GENERATION.load(Relaxed), "none");
-    base.map(|base| *memory = describe(base)).is_some()
-}
-
-extern "C" fn no_dma_buf(_: u64, _: usize, fault: &mut Fault) -> libc::c_int {
-    *fault = Error::new(ErrorKind::Unsupported, "this GPU makes none").into();
-    -1
-}
-
-/// Soft-RoCE has no dma-buf. Host pages that the hook calls a GPU's stand in for peer memory.
-#[test]
-fn gpu_memory_falls_to_peer_memory_and_is_checked_by_buffer_id() {
-    need_guest!();
-    if role().is_none() {
-        return drop(again("with a GPU").run().succeeded());
-    }
-    gpu::install(&Services { inspect, dma_buf: no_dma_buf });
-    let (places, packets) = ([map(ptr::null_mut()), map(ptr::null_mut())], Meter::packets("rxe0"));
-    GPU.iter().zip(places).for_each(|(base, place)| base.store(place as u64, Relaxed));
-    let mut network = Network::new(&|| plugin(1 << 30), 1);
-    for (round, length) in [100_000, 50, 100_000, 50].into_iter().enumerate() {
-        if round == 2 {
-            places.into_iter().for_each(|place| _ = map(place));
-            GENERATION.fetch_add(1, Relaxed);
-        }
-        bytes(places[0]).copy_from_slice(&pattern(LENGTH, round));
-        let [theirs, local] =
-            places.map(|it| Span::new(it, LENGTH).with_kind(MemoryKind::Cuda).part(round, length));
-        // SAFETY: the pages stay until the get has finished.
-        let registration = unsafe { network.nodes[1].register(theirs, Rights::READ) }.unwrap();
-        let (address, key, operation) = (theirs.address() as u64, registration.key, Operation::Get);
-        let get = Transfer { ticket: 0, local, address, key, operands: [0; 2], operation };
-        // SAFETY: as above.
-        network.until("room", |it| unsafe { it.nodes[0].start(Peer::from_number(1), &get) });
-        network.until("the get", |it| it.finished.pop().inspect(|end| assert!(end.1)).is_some());
-        network.nodes[1].deregister(registration);
-        assert!(bytes(places[1])[round..][..length] == bytes(places[0])[round..][..length]);
-    }
-    let mut counters = std::collections::HashMap::new();
-    network.nodes[0].counters(&mut |name, value| _ = counters.insert(name.to_owned(), value));
-    let names = [
-        "registrations_by_peer_memory",
-        "registration_hits",
-        "registrations_invalidated",
-        "bytes_copied",
-    ];
-    assert_eq!(names.map(|name| counters[name]), [4, 4, 2, 0]);
-    packets.assert_carried(200_000);
 }
