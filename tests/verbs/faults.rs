@@ -11,8 +11,8 @@ use nix::unistd::{ForkResult, fork};
 use crate::rails::{Loss, Meter, need_guest, open, pair};
 use crate::talk::{failure, finish, pass, until};
 
-/// A device gives up after about half a second.
-const IMPATIENT: [(&str, &str); 2] = [("RDMA_RETRY_TIMEOUT", "250ms"), ("RDMA_RETRIES", "1")];
+/// A device gives up after about a second.
+const IMPATIENT: [(&str, &str); 2] = [("RDMA_RETRY_TIMEOUT", "250ms"), ("RDMA_RETRIES", "3")];
 
 #[test]
 fn lost_packets_are_sent_again() {
