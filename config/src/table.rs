@@ -23,6 +23,11 @@ settings! {
     log: Level = "warn", Choice(Level::NAMES);
     /// A directory where each process writes its counters, as one JSON file, when it closes.
     stats: Option<PathBuf> = "", Path;
+    /// How long an endpoint may wait with no message moving before it writes what it waits for to a
+    /// file, for `halyard inspect`. Unset, it writes none.
+    stall_report: Option<Duration> = "", Optional(Time);
+    /// The directory for those files.
+    stall_dir: Option<PathBuf> = "halyard-stalls", Path;
     /// The site file, with one `NAME = value` on each line. Only the environment can name it.
     config_file: Option<PathBuf> = "/etc/halyard.conf", Path;
     /// The lock around an endpoint that threads may share. `auto` follows the thread level that the

@@ -6,6 +6,7 @@ mod config;
 mod env;
 mod exec;
 mod info;
+mod inspect;
 mod mpi;
 mod route;
 mod run;
@@ -28,6 +29,8 @@ enum Command {
     Run(run::Arguments),
     /// Say which backends work here, and how each sends a message of each size
     Info(info::Arguments),
+    /// Show what live processes wait for, or merge the stall reports in a directory
+    Inspect(inspect::Arguments),
     /// List every setting with its value, origin and help
     Config(config::Arguments),
     /// Measure latency, rate and bandwidth between two ranks
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Command::Env(arguments) => env::main(arguments),
         Command::Run(arguments) => run::main(arguments),
         Command::Info(arguments) => info::main(arguments),
+        Command::Inspect(arguments) => inspect::main(arguments),
         Command::Config(arguments) => config::main(arguments),
         Command::Bench(arguments) => bench::main(arguments),
         Command::WithAdapter(arguments) => adapter::main(arguments),

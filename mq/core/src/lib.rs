@@ -32,6 +32,8 @@ pub use endpoint::{Builder, Completed, Endpoint, Request, SharedEndpoint};
 pub use engine::ActiveMessage;
 pub use halyard_config::Settings;
 pub use halyard_hal::{Claim, Envelope, Error, ErrorKind, Outcome, Peer, Result, Selector, Tag};
+#[doc(hidden)]
+pub use service::INQUIRY;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use service::fuzz::check_handshake;

@@ -51,7 +51,9 @@ pub extern "C" fn open(
         let transmit = info.tx_attr.map_or(0, |attributes| attributes.op_flags);
         let receive = info.rx_attr.map_or(0, |attributes| attributes.op_flags);
         allow(transmit, TRANSMIT_DEFAULTS).and(allow(receive, RECEIVE_DEFAULTS))?;
-        let mut state = State::new(halyard::Endpoint::builder().open_engine()?);
+        let mut engine = halyard::Endpoint::builder().open_engine()?;
+        engine.describe_tags_with(crate::messages::describe_tag);
+        let mut state = State::new(engine);
         (state.transmit.defaults, state.receive.defaults) = (transmit, receive);
         state.directed = info.caps & FI_DIRECTED_RECV != 0;
         let number = locked(&domain.registry).join(state.engine.domain())?;

@@ -70,6 +70,15 @@ impl Label {
     }
 }
 
+/// A tag as `halyard inspect` shows it.
+pub fn describe_tag(tag: Tag, ignore: Tag) -> String {
+    match (tag.space() & UNTAGGED, ignore.low()) {
+        (UNTAGGED, _) => "untagged".into(),
+        (_, 0) => format!("tag {:#x}", tag.low()),
+        (_, ignore) => format!("tag {:#x} ignoring {ignore:#x}", tag.low()),
+    }
+}
+
 /// The pieces as one buffer.
 ///
 /// # Safety

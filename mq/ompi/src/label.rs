@@ -47,6 +47,16 @@ fn join(rank: i32, tag: i32) -> u64 {
     u64::from(rank.cast_unsigned()) << 32 | u64::from(tag.cast_unsigned())
 }
 
+/// A tag as `halyard inspect` shows it.
+pub fn describe(tag: Tag, ignore: Tag) -> String {
+    let name = match (split(tag)[0], split(ignore)[0]) {
+        (_, 1..) => "any tag".into(),
+        (own @ ..0, _) => format!("collective or internal tag {own}"),
+        (tag, _) => format!("tag {tag}"),
+    };
+    format!("{name} on communicator {}", tag.high())
+}
+
 /// The MPI tag and the sender's rank.
 #[inline(always)]
 pub fn split(tag: Tag) -> [i32; 2] {

@@ -60,7 +60,8 @@ fn reported<T>(result: Result<T>) -> Option<T> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn engine_open(threads: bool, address: &mut [u8; ADDRESS_ROOM]) -> usize {
     guard(|| {
-        let Some(engine) = reported(Endpoint::builder().open_engine()) else { return 0 };
+        let Some(mut engine) = reported(Endpoint::builder().open_engine()) else { return 0 };
+        engine.describe_tags_with(crate::label::describe);
         address[..Address::LENGTH].copy_from_slice(&engine.address().to_bytes());
         // SAFETY: below `MPI_THREAD_MULTIPLE`, MPI's callers take turns; and none has begun.
         unsafe {

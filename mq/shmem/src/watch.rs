@@ -9,7 +9,7 @@ use std::sync::atomic::fence;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use halyard::one_sided::{Atomic, Pause};
+use halyard::one_sided::{AnnouncedWait, Atomic, Pause};
 
 use crate::call::Call;
 use crate::context::progress_all;
@@ -72,6 +72,7 @@ struct Watch {
     last_look: Option<Instant>,
     /// How many of the PEs after this one are known to have finished.
     finished: usize,
+    announced: Option<AnnouncedWait>,
 }
 
 impl Watch {
@@ -82,6 +83,14 @@ impl Watch {
             return None;
         }
         self.last_look = None;
+        self.announced.get_or_insert_with(|| {
+            let world = call.world();
+            let peer = match writer {
+                Writer::Working(pe) | Writer::Finishing(pe) => Some(world.peers[pe]),
+                Writer::Anyone => None,
+            };
+            world.domain.announce_wait(call.0, peer)
+        });
         match writer {
             Writer::Working(pe) => has_finished(call, pe).then(|| {
                 format!("PE {pe} has called shmem_finalize or exited, so this wait cannot end")

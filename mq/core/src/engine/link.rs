@@ -90,6 +90,10 @@ impl Links {
         self.0.get_mut(peer.index())?.as_deref_mut()
     }
 
+    pub fn peek(&self, peer: Peer) -> Option<&Link> {
+        self.0.get(peer.index())?.as_deref()
+    }
+
     pub fn remove(&mut self, peer: Peer) -> Option<Box<Link>> {
         self.0.get_mut(peer.index())?.take()
     }

@@ -4,6 +4,7 @@
 //! frames it cannot also send, so arrivals change only [`State`], and leave replies as chores.
 
 mod active;
+mod ages;
 mod arrive;
 mod close;
 mod flow;
@@ -14,6 +15,7 @@ mod receive;
 mod rendezvous;
 mod report;
 mod send;
+mod survey;
 mod transmit;
 mod wire;
 
@@ -38,6 +40,7 @@ use self::receive::{Message, Receive, Waiting};
 use self::rendezvous::Transfers;
 use self::report::Counters;
 use self::send::Send;
+use self::survey::Books;
 use crate::Address;
 use crate::matcher::{Posted, Unexpected};
 use crate::one_sided::Domain;
@@ -82,6 +85,7 @@ struct State {
     flow: Flow,
     pool: Pool,
     counters: Counters,
+    books: Box<Books>,
     closing: bool,
     service: Service,
 }
@@ -135,6 +139,7 @@ impl Engine {
             flow: Flow::new(settings),
             pool: Pool::default(),
             counters: Counters::default(),
+            books: Box::default(),
             closing: false,
             service,
         };
@@ -173,6 +178,7 @@ impl Engine {
             self.sleeper.stirred();
             return false;
         }
+        self.state.mark_time();
         // Nobody tells a sender when a shared inbox has room again.
         if rest == Rest::Timed || !self.state.backlogged.is_empty() {
             self.sleeper.set_alarm();
@@ -193,7 +199,11 @@ impl Engine {
 
     #[inline(never)]
     fn do_chores(&mut self) -> bool {
-        let mut any = self.state.service.has_news() && self.take_news();
+        let mut any = false;
+        if self.state.service.has_news() {
+            any = self.take_news();
+            self.state.obey_summons();
+        }
         any |= self.advance_transfers();
         any |= self.transmit_backlog();
         any |= self.detach_failed();
@@ -269,11 +279,11 @@ impl MatchedQueue for Engine {
     }
 
     fn probe(&mut self, selector: Selector) -> Result<Option<Envelope>> {
-        Ok(self.state.find_message(selector)?.map(|index| self.state.envelope(index)))
+        Ok(self.state.probe_for(selector)?.map(|index| self.state.envelope(index)))
     }
 
     fn claim(&mut self, selector: Selector) -> Result<Option<(Claim, Envelope)>> {
-        Ok(self.state.find_message(selector)?.map(|index| self.state.claim(index)))
+        Ok(self.state.probe_for(selector)?.map(|index| self.state.claim(index)))
     }
 
     unsafe fn receive_claimed(

@@ -25,6 +25,8 @@ pub struct Receive {
     pub buffer: Buffer,
     pub context: u64,
     pub stage: Stage,
+    /// Its place in the order in which operations began to move.
+    pub number: u64,
 }
 
 pub enum Stage {
@@ -129,7 +131,8 @@ impl Engine {
             state.complete(context, envelope, Outcome::Failed(error));
         } else {
             let stage = Stage::Eager { envelope, arrived };
-            let handle = state.receives.insert(Receive { buffer, context, stage });
+            let number = state.books.ages.number();
+            let handle = state.receives.insert(Receive { buffer, context, stage, number });
             if let Body::Offer(offer) = body {
                 state.accept_offer(handle.index(), envelope, offer);
                 // Now, so that the sender can copy while our caller does something else.
@@ -269,9 +272,8 @@ impl State {
     /// Makes a waiting receive, which the matcher has given up, one that has matched.
     pub(super) fn begin_receive(&mut self, waiting: u32, envelope: Envelope) -> u32 {
         let Waiting { buffer, context } = self.waiting.remove(waiting);
-        self.receives
-            .insert(Receive { buffer, context, stage: Stage::Eager { envelope, arrived: 0 } })
-            .index()
+        let (stage, number) = (Stage::Eager { envelope, arrived: 0 }, self.books.ages.number());
+        self.receives.insert(Receive { buffer, context, stage, number }).index()
     }
 
     pub(super) fn cancel_receive(&mut self, handle: Handle) {
@@ -316,7 +318,7 @@ impl State {
 }
 
 impl Receive {
-    fn envelope(&self) -> Envelope {
+    pub fn envelope(&self) -> Envelope {
         match &self.stage {
             Stage::Eager { envelope, .. } | Stage::Rendezvous(Transfer { envelope, .. }) => {
                 *envelope

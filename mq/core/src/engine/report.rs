@@ -28,6 +28,10 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    pub fn messages(self) -> u64 {
+        self.sent.messages + self.received.messages
+    }
+
     fn add(&mut self, other: Self) {
         for (sum, part) in [(&mut self.sent, other.sent), (&mut self.received, other.received)] {
             sum.messages += part.messages;

@@ -19,6 +19,8 @@ pub struct Send {
     pub envelope: Envelope,
     pub buffer: Buffer,
     pub stage: Stage,
+    /// Its place in the order in which operations began to move.
+    pub number: u64,
     /// Bytes that have left.
     pub sent: usize,
     /// `None` while nobody waits for a completion.
@@ -91,11 +93,12 @@ impl Engine {
     ) -> Result<Option<Handle>> {
         let envelope = Envelope::new(peer, tag, buffer.len());
         self.prepare_to_send(peer, envelope.length)?;
-        let stage = Stage::Queued(mode);
+        let (stage, number) = (Stage::Queued(mode), self.state.books.ages.number());
         let handle = self.start(Send {
             envelope,
             buffer,
             stage,
+            number,
             sent: 0,
             context: None,
             registration: None,
@@ -142,10 +145,12 @@ impl Engine {
         let mut copy = self.state.pool.take(payload.len());
         payload.append_to(&mut copy);
         let (envelope, buffer) = (Envelope::new(peer, tag, copy.len()), Span::of(&copy).into());
+        let number = self.state.books.ages.number();
         self.start(Send {
             envelope,
             buffer,
             stage,
+            number,
             sent: 0,
             context: None,
             registration: None,

@@ -82,4 +82,9 @@ impl Pattern {
     pub fn tag(&self) -> Tag {
         self.key.tag()
     }
+
+    pub fn selector(&self) -> Selector {
+        let source = Some(self.source()).filter(|&source| source != Self::ANYONE);
+        Selector::tag(self.tag()).ignoring(self.ignore.tag()).from(source)
+    }
 }

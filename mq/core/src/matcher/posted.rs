@@ -47,6 +47,15 @@ impl Posted {
         self.nodes.value(index).pattern
     }
 
+    /// The place of `index` in the order of posting, from 1.
+    pub fn number(&self, index: u32) -> u64 {
+        self.nodes.value(index).age
+    }
+
+    pub fn last_number(&self) -> u64 {
+        self.posts
+    }
+
     /// Removes and returns the oldest receive that accepts `key`.
     #[inline(always)]
     pub fn take(&mut self, key: Key) -> Option<u32> {

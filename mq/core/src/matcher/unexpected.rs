@@ -49,6 +49,15 @@ impl Unexpected {
         self.nodes.value(index).key
     }
 
+    /// The place of `index` in the order of arrival, from 1.
+    pub fn number(&self, index: u32) -> u64 {
+        self.nodes.value(index).age
+    }
+
+    pub fn last_number(&self) -> u64 {
+        self.arrived
+    }
+
     /// Every message, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (u32, Key)> {
         self.nodes.walk(self.arrivals.head).map(|(index, entry)| (index, entry.key))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use halyard_config::Settings;
-use halyard_hal::{Result, Span};
+use halyard_hal::{Peer, Result, Span};
 
 use super::nic::Nic;
 use super::segment::Segment;
@@ -12,7 +12,7 @@ use super::server::Server;
 use super::sharing::Sharing;
 use super::table::{Memory, Table};
 use super::tally::Tallies;
-use super::{AtomicDomain, Context, Path, Region, Rights, Traffic};
+use super::{AnnouncedWait, AtomicDomain, Context, Path, Region, Rights, Traffic};
 use crate::service::{Handle, Offering, Service};
 
 /// How to make a region. By default peers have every right and name bytes by the owner's addresses.
@@ -131,6 +131,12 @@ impl Domain {
     /// A new context. It connects to a peer when it first needs to.
     pub fn context(&self) -> Context {
         Context::new(self.clone())
+    }
+
+    /// Has `halyard inspect` and stall reports show that the caller waits in `what`, for `writer` or
+    /// for anyone, until the result is dropped. It takes a lock, so call it once a wait has lasted.
+    pub fn announce_wait(&self, what: &str, writer: Option<Peer>) -> AnnouncedWait {
+        self.0.service.announce_wait(what.into(), writer)
     }
 
     /// What this domain's contexts have started on `path`.

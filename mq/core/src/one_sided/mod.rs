@@ -57,3 +57,5 @@ pub use pause::Pause;
 pub use region::Region;
 pub use remote::{Location, Remote};
 pub use tally::{Path, Traffic};
+
+pub use crate::service::AnnouncedWait;

@@ -45,10 +45,14 @@ impl Arrival {
     }
 
     /// The hello of a caller that has proved the secret, or `WouldBlock` until that has come.
-    pub fn hear(&mut self, shared: &Shared) -> io::Result<Hello> {
+    /// `None` is an inquiry, which needs no secret but only our own user can make.
+    pub fn hear(&mut self, shared: &Shared) -> io::Result<Option<Hello>> {
         loop {
             self.stage = match &self.stage {
-                Stage::ReadOpening => Stage::ReadProof(self.challenge(shared)?),
+                Stage::ReadOpening => match self.line.receive::<Opening>()? {
+                    opening if opening.is_inquiry() && self.line.is_our_users() => return Ok(None),
+                    opening => Stage::ReadProof(self.challenge(shared, &opening)?),
+                },
                 Stage::ReadProof(nonce) => {
                     if !self.line.receive::<Proof>()?.holds(&shared.address, Role::Dialler, nonce) {
                         return Err(rejected("it does not know the secret"));
@@ -56,20 +60,19 @@ impl Arrival {
                     Stage::ReadHello
                 }
                 Stage::ReadHello => Stage::SendReply(Box::new(self.line.receive()?)),
-                Stage::SendReply(hello) => return Ok(Hello::clone(hello)),
+                Stage::SendReply(hello) => return Ok(Some(Hello::clone(hello))),
             };
         }
     }
 
     /// Answers an opening, and gives the nonce that the caller's proof must be for.
-    fn challenge(&mut self, shared: &Shared) -> io::Result<Nonce> {
-        let theirs: Opening = self.line.receive()?;
+    fn challenge(&mut self, shared: &Shared, theirs: &Opening) -> io::Result<Nonce> {
         if !theirs.is_halyard() {
             return Err(rejected("it does not speak Halyard's protocol"));
         }
         let ours = Opening::new(system::random()?);
         if theirs.version != VERSION {
-            let why = super::version_mismatch(&theirs);
+            let why = super::version_mismatch(theirs);
             halyard_config::warn_once!("refused a connection: {why}");
             self.line.send(&ours, None)?;
             return Err(rejected(why));

@@ -8,10 +8,13 @@ use std::sync::Arc;
 
 use halyard_hal::{Contact, Descriptor, Error, ErrorKind, Peer, Result};
 use nix::sys::socket::{Shutdown, shutdown};
+use serde_json::{Value, json};
 
-use super::News;
+use super::survey::Wait;
+use super::{News, Summons};
 use crate::Address;
 use crate::address::Secret;
+use crate::slab::Slab;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -45,6 +48,8 @@ pub(super) struct Directory {
     numbers: HashMap<(u64, Secret), Peer>,
     next: u32,
     pub news: Vec<News>,
+    pub summons: Summons,
+    pub waits: Slab<Wait>,
 }
 
 const OURSELVES: Peer = Peer::from_number(0);
@@ -55,11 +60,22 @@ fn identity(address: &Address) -> (u64, Secret) {
 
 impl Directory {
     pub fn new(own: &Address, whereabouts: String) -> Self {
-        let mut this =
-            Self { records: HashMap::new(), numbers: HashMap::new(), next: 0, news: Vec::new() };
+        let mut this = Self {
+            records: HashMap::new(),
+            numbers: HashMap::new(),
+            next: 0,
+            news: Vec::new(),
+            summons: Summons::default(),
+            waits: Slab::default(),
+        };
         let record = this.enter(own);
         (record.state, record.whereabouts) = (State::Linked, Some(whereabouts));
         this
+    }
+
+    /// Whether a sleeping engine must wake.
+    pub fn is_urgent(&self) -> bool {
+        !self.news.is_empty() || self.summons.question.is_some()
     }
 
     pub fn find(&self, address: &Address) -> Option<Peer> {
@@ -102,6 +118,16 @@ impl Directory {
             Some(whereabouts) => format!("{peer} ({whereabouts})"),
             None => peer.to_string(),
         }
+    }
+
+    /// The peer as a report names it. Its endpoint's id is the same in every process's report.
+    pub fn identify(&self, peer: Peer) -> Value {
+        let record = self.records.get(&peer);
+        json!({
+            "number": peer.number(),
+            "endpoint": record.map(|record| format!("{:016x}", record.address.id())),
+            "process": record.and_then(|record| record.whereabouts.as_deref()),
+        })
     }
 
     /// The peer's address, if it was idle and is now to be dialled.

@@ -62,6 +62,15 @@ impl Line {
         })
     }
 
+    /// Whether the other end is known to be our own user's. In a user namespace that does not map
+    /// us, the kernel gives our id to every user.
+    pub fn is_our_users(&self) -> bool {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let unmapped = read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534);
+        let all_are_mapped = || read("/proc/self/uid_map").contains(&u32::MAX.to_string());
+        self.local && (geteuid().as_raw() != unmapped || all_are_mapped())
+    }
+
     /// Sends all of `message`, or none of it and fails with `WouldBlock`.
     pub fn send(
         &mut self,

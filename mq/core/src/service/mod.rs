@@ -9,10 +9,12 @@ mod dial;
 mod directory;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod inspector;
 mod interfaces;
 mod line;
 mod route;
 mod silence;
+mod survey;
 mod system;
 #[cfg(test)]
 mod tests;
@@ -37,10 +39,15 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 pub(crate) use self::channel::{Channel, Factory, Handle, Next, Served};
 use self::dial::Goal;
 use self::directory::Directory;
+pub(crate) use self::inspector::Summons;
+use self::inspector::{Call, Inspector};
 use self::interfaces::Interfaces;
 use self::line::Line;
 use self::route::Route;
+pub use self::survey::AnnouncedWait;
+pub(crate) use self::survey::{Entry, Survey};
 use self::system::{Bell, Poller};
+pub use self::wire::INQUIRY;
 use self::wire::{Introduction, Opening};
 use self::worker::{Token, Worker};
 use crate::address::{Address, Secret};
@@ -108,6 +115,8 @@ struct Shared {
     poller: Poller,
     orders: mpsc::Sender<Order>,
     order_bell: Bell,
+    /// To the inspector.
+    calls: mpsc::Sender<Call>,
     directory: Mutex<Directory>,
     /// This and the bell change only under the directory's lock.
     has_news: AtomicBool,
@@ -122,11 +131,11 @@ impl Shared {
     /// Changes the directory, and announces any news that comes of it.
     fn update<T>(&self, change: impl FnOnce(&mut Directory) -> T) -> T {
         let mut directory = self.directory();
-        let had_news = !directory.news.is_empty();
+        let was_urgent = directory.is_urgent();
         let result = change(&mut directory);
-        let has_news = !directory.news.is_empty();
-        self.has_news.store(has_news, Relaxed);
-        match (had_news, has_news) {
+        let is_urgent = directory.is_urgent();
+        self.has_news.store(is_urgent || directory.summons.beat, Relaxed);
+        match (was_urgent, is_urgent) {
             (false, true) => self.news_bell.ring(),
             (true, false) => self.news_bell.clear(),
             _ => {}
@@ -213,7 +222,7 @@ impl Service {
             listeners.push(listen(route)?);
         }
         let introduction = Introduction::new(log::host(), log::rank());
-        let (orders, ordered) = mpsc::channel();
+        let ((orders, ordered), (calls, called)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::new(Shared {
             directory: Mutex::new(Directory::new(&address, introduction.whereabouts())),
             address,
@@ -227,10 +236,12 @@ impl Service {
             poller: Poller::new()?,
             orders,
             order_bell: Bell::new()?,
+            calls,
             has_news: AtomicBool::new(false),
             news_bell: Bell::new()?,
         });
-        let thread = Worker::new(shared.clone(), ordered, listeners, factory)
+        let inspector = Inspector::new(shared.clone(), called, settings);
+        let thread = Worker::new(shared.clone(), ordered, listeners, factory, inspector)
             .and_then(spawn)
             .map_err(|cause| Error::system("start the service thread", cause))?;
         Ok(Self { shared, thread: Some(thread), process: std::process::id() })
@@ -302,6 +313,16 @@ impl Service {
         self.shared.update(|directory| std::mem::take(&mut directory.news))
     }
 
+    /// Call it whenever [`Service::has_news`], too.
+    pub fn take_summons(&self) -> Summons {
+        self.shared.update(|directory| std::mem::take(&mut directory.summons))
+    }
+
+    /// Answers the question of a [`Summons`].
+    pub fn answer(&self, survey: Survey) {
+        _ = self.shared.calls.send(Call::Answer(survey));
+    }
+
     /// A descriptor that is readable while there is news.
     pub fn news_descriptor(&self) -> BorrowedFd<'_> {
         self.shared.news_bell.as_fd()
@@ -326,9 +347,10 @@ impl Drop for Service {
 }
 
 /// Runs `worker` on a thread that no signal is ever delivered to.
-fn spawn(worker: Worker) -> io::Result<JoinHandle<()>> {
+fn spawn(mut worker: Worker) -> io::Result<JoinHandle<()>> {
     let former = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = thread::Builder::new().name("halyard-service".into()).spawn(|| worker.run());
+    let builder = thread::Builder::new().name("halyard-service".into());
+    let thread = worker.inspector.watch().and_then(|()| builder.spawn(|| worker.run()));
     former.thread_set_mask()?;
     thread
 }

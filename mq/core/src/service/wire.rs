@@ -21,6 +21,8 @@ use crate::Address;
 /// Raise it with any change to these messages, to the engine's frames or to a built-in backend's.
 pub(super) const VERSION: u32 = 1;
 const MAGIC: [u8; 4] = *b"HLYD";
+/// What `halyard inspect` sends in place of an opening. The answer is JSON, and then the end.
+pub const INQUIRY: &[u8; size_of::<Opening>()] = b"what are you waiting on?";
 
 pub(super) type Nonce = [u8; 16];
 
@@ -61,6 +63,10 @@ impl Opening {
 
     pub fn is_halyard(&self) -> bool {
         self.magic == MAGIC
+    }
+
+    pub fn is_inquiry(&self) -> bool {
+        self.as_bytes() == INQUIRY
     }
 }
 

@@ -14,6 +14,7 @@ use nix::sys::epoll::EpollFlags;
 use super::arrival::Arrival;
 use super::channel::{Factory, Next, Served};
 use super::dial::{Dial, Goal};
+use super::inspector::Inspector;
 use super::line::Line;
 use super::route::Listener;
 use super::silence::Silence;
@@ -29,12 +30,15 @@ const STRANGER_GRACE: Duration = Duration::from_millis(200);
 const STRANGER_LIMIT: Duration = Duration::from_secs(5);
 /// How long a listener rests when there is no room for another caller.
 const LISTENER_PAUSE: Duration = Duration::from_millis(50);
+/// How often the engine is told to note the time, from which it knows the ages of operations.
+const BEAT: Duration = Duration::from_secs(1);
 
 /// What an event or a timer is about. None is used twice, so a stale one finds nothing.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Token {
     Orders,
     Silence,
+    Beat,
     Listener(u32),
     Link(Peer),
     LinkDial(Peer),
@@ -54,6 +58,7 @@ impl From<Token> for u64 {
             Token::SideDial(serial) => (serial, 4),
             Token::Accepted(serial) => (serial, 5),
             Token::Silence => (0, 6),
+            Token::Beat => (0, 7),
         };
         number << 3 | kind
     }
@@ -69,7 +74,8 @@ impl From<u64> for Token {
             3 => Self::LinkDial(Peer::from_number(number as u32)),
             4 => Self::SideDial(number),
             5 => Self::Accepted(number),
-            _ => Self::Silence,
+            6 => Self::Silence,
+            _ => Self::Beat,
         }
     }
 }
@@ -85,6 +91,7 @@ pub(super) struct Worker {
     orders: Receiver<Order>,
     listeners: Vec<Listener>,
     factory: Factory,
+    pub inspector: Inspector,
     dials: HashMap<Token, Dial>,
     /// Oldest first.
     arrivals: BTreeMap<u64, Arrival>,
@@ -103,23 +110,26 @@ impl Worker {
         orders: Receiver<Order>,
         listeners: Vec<Listener>,
         factory: Factory,
+        inspector: Inspector,
     ) -> io::Result<Self> {
         shared.poller.watch(&shared.order_bell, EpollFlags::EPOLLIN, Token::Orders.into())?;
         for (index, listener) in (0..).zip(&listeners) {
             let events = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
             shared.poller.watch(&listener.socket, events, Token::Listener(index).into())?;
         }
+        let first_beat = Instant::now() + BEAT;
         Ok(Self {
             silence: Silence::new(shared.link_timeout),
             shared,
             orders,
             listeners,
             factory,
+            inspector,
             dials: HashMap::new(),
             arrivals: BTreeMap::new(),
             channels: HashMap::new(),
-            timers: HashMap::new(),
-            next_timer: None,
+            timers: HashMap::from([(Token::Beat, first_beat)]),
+            next_timer: Some(first_beat),
             serial: 0,
             stopped: false,
         })
@@ -149,6 +159,10 @@ impl Worker {
             Token::Silence => {
                 self.silence.check(|peer, why| self.shared.update(|it| it.lose(peer, why)));
                 self.silence.next_check()
+            }
+            Token::Beat => {
+                self.shared.update(|directory| directory.summons.beat = true);
+                Some(Instant::now() + BEAT)
             }
             Token::Listener(index) => self.accept(index as usize),
             Token::LinkDial(_) | Token::SideDial(_) => self.dial(token),
@@ -259,7 +273,9 @@ impl Worker {
     }
 
     fn answer(&mut self, serial: u64, arrival: &mut Arrival) -> io::Result<()> {
-        let hello = arrival.hear(&self.shared)?;
+        let Some(hello) = arrival.hear(&self.shared)? else {
+            return self.inspector.serve(arrival.line.socket.clone());
+        };
         match (hello.purpose, Address::from_bytes(&hello.address)) {
             (Hello::LINK, Ok(address)) => {
                 // A reply to our own dial may wait unread, and it is older than this hello.
