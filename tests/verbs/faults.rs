@@ -9,7 +9,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
 use crate::rails::{Loss, Meter, need_guest, open, pair};
-use crate::talk::{failure, finish, pass, until};
+use crate::talk::{failure, finish, pass, pattern, until};
 
 /// A device gives up after about a second.
 const IMPATIENT: [(&str, &str); 2] = [("RDMA_RETRY_TIMEOUT", "250ms"), ("RDMA_RETRIES", "3")];
@@ -19,11 +19,20 @@ fn lost_packets_are_sent_again() {
     need_guest!();
     let ([left, right], gaps) =
         (pair(&[("RDMA_RETRY_TIMEOUT", "100ms")]), Meter::new("rxe1", "out_of_seq_request"));
+    let peer = pass(&left, &right, 8);
     let _loss = ["wire0", "wire1"].map(|wire| Loss::on(wire, "2%"));
+    // In a burst, the packet after a lost one shows the gap.
+    let messages =
+        Vec::from_iter((0..50).map(|it| pattern(if it == 25 { 100_000 } else { 8000 }, it)));
     until("packets to be lost", || {
-        [8, 5000, 30_000, 100_000].iter().for_each(|&length| _ = pass(&left, &right, length));
-        gaps.read() >= 5
+        messages.iter().for_each(|it| _ = left.start_send(peer, 2, it.clone()).unwrap());
+        for message in &messages {
+            let receive = right.start_receive(Selector::tag(2), vec![0; message.len()]).unwrap();
+            assert!(finish(&right, receive, &[&left]).bytes() == message);
+        }
+        gaps.read() >= 3
     });
+    pass(&left, &right, 8);
 }
 
 #[test]
@@ -32,8 +41,13 @@ fn cut_wire_fails_its_peer_at_both_ends_and_others_carry_on() {
     let (left, right, bystander) =
         (open("rxe0,rxe2", &IMPATIENT), open("rxe1", &[]), open("rxe3", &[]));
     let (to_right, to_left) = (pass(&left, &right, 8), pass(&right, &left, 8));
+    let region = right.domain().allocate(8, Options::default()).unwrap();
+    let mut context = left.domain().context();
+    let remote = context.attach(to_right, &region.key()).unwrap();
+    context.get(remote.at(0), &mut [0; 8]).unwrap();
     let (gave_up, _cut) = (Meter::new("rxe0", "retry_exceeded_err"), Loss::on("wire0", "100%"));
     let receive = right.start_receive(Selector::tag(5).from(to_left), vec![]).unwrap();
+    context.put(remote.at(0), b"lost").unwrap();
     let error = failure(&left, left.start_send(to_right, 5, vec![0; 1 << 20]).unwrap());
     let text = error.to_string();
     assert!(
@@ -41,7 +55,8 @@ fn cut_wire_fails_its_peer_at_both_ends_and_others_carry_on() {
         "{text}"
     );
     assert_eq!([error.kind(), failure(&right, receive).kind()], [ErrorKind::PeerLost; 2]);
-    gave_up.assert_reached(1);
+    assert_eq!(context.quiet().unwrap_err().kind(), ErrorKind::PeerLost);
+    gave_up.assert_reached(2);
     pass(&left, &bystander, 100_000);
 }
 
