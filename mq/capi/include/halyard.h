@@ -85,7 +85,8 @@ halyard_status halyard_flush(halyard_endpoint endpoint, halyard_timeout timeout)
 halyard_status halyard_descriptor(halyard_endpoint endpoint, int *descriptor);
 
 /* Call it before each sleep on the descriptor. After HALYARD_OK, the descriptor turns readable when
- * there may be work. After HALYARD_BUSY, take what has completed and try again. */
+ * there may be work. After HALYARD_BUSY, take what has completed and try again. It serves one loop:
+ * another thread that tests or waits can take its wake-up. */
 halyard_status halyard_arm(halyard_endpoint endpoint);
 
 /* The counter of this name, such as "backends.shm.messages_sent", or 0 if there is none. */

@@ -9,7 +9,7 @@ pub const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy)]
 pub struct List {
     pub head: u32,
-    tail: u32,
+    pub tail: u32,
 }
 
 impl Default for List {

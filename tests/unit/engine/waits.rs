@@ -55,6 +55,24 @@ fn descriptor_turns_readable_for_a_message_and_only_then() {
 }
 
 #[test]
+fn arming_is_refused_once_for_what_a_later_test_brought_in() {
+    in_time(|| {
+        let Pair { sender, receiver, to, .. } = Pair::new(&[]);
+        let [first, second] =
+            [1, 2].map(|tag| receiver.start_receive(Selector::tag(tag), vec![]).unwrap());
+        // One completes a request, and one would answer a probe.
+        for tag in [1, 3] {
+            while !receiver.arm() {}
+            sender.send(to, tag, &[]).unwrap();
+            assert!(receiver.test(second).unwrap().is_none());
+            assert!(!receiver.arm(), "a loop would sleep on message {tag}");
+        }
+        while !receiver.arm() {}
+        assert_holds(&receiver.test(first).unwrap().unwrap(), &[]);
+    });
+}
+
+#[test]
 fn threads_that_share_an_endpoint_all_get_their_messages() {
     in_time(|| {
         for (lock, spin_time) in [("spin", "1ms"), ("mutex", "0"), ("debug", "0")] {

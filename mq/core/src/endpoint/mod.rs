@@ -19,6 +19,7 @@ use self::operations::Operations;
 pub use self::requests::{Completed, Request};
 use crate::engine::Engine;
 use crate::one_sided::Domain;
+use crate::slab::Handle;
 use crate::wait::{Deadline, Shared};
 use crate::{Address, Statistics};
 
@@ -38,11 +39,24 @@ struct Inner<L: RawMutex> {
     engine: Engine,
     operations: Operations,
     handlers: Handlers<L>,
+    /// The newest result and the engine's sightings, as of the last [`Endpoint::arm`].
+    armed_with: (Option<Handle>, u64),
 }
 
 impl<L: RawMutex> Inner<L> {
     fn new(engine: Engine) -> Self {
-        Self { engine, operations: Operations::default(), handlers: Handlers::default() }
+        let (operations, handlers) = Default::default();
+        Self { engine, operations, handlers, armed_with: (None, 0) }
+    }
+
+    /// Whether anything has come since the last call that the program may not have seen: its test
+    /// of one request can complete another that it had tested just before. Each thing counts once,
+    /// so a result that nobody takes keeps no loop awake.
+    fn has_news_since_arming(&mut self) -> bool {
+        self.operations.collect(&mut self.engine);
+        let (result, sightings) = (self.operations.newest_finished(), self.engine.sightings());
+        let earlier = std::mem::replace(&mut self.armed_with, (result, sightings));
+        (result.is_some() && result != earlier.0) || sightings != earlier.1
     }
 }
 
@@ -140,9 +154,11 @@ impl<L: RawMutex> Endpoint<L> {
 
     /// Prepares an event loop to sleep on [`AsFd::as_fd`]. `true` means that the descriptor will
     /// turn readable when there may be work. After `false`, test your requests and try again.
+    ///
+    /// It serves one loop. Another task or thread that uses the endpoint can take its wake-up.
     pub fn arm(&self) -> bool {
         let mut inner = self.shared.lock();
-        !inner.handler_is_due() && inner.engine.arm()
+        !inner.handler_is_due() && !inner.has_news_since_arming() && inner.engine.arm()
     }
 
     /// The endpoint's counters so far.

@@ -99,6 +99,11 @@ impl Operations {
         (!self.finished.is_empty()).then(|| self.records.handle(self.finished.head))
     }
 
+    /// The request that completed last of those not yet taken.
+    pub fn newest_finished(&self) -> Option<Handle> {
+        (!self.finished.is_empty()).then(|| self.records.handle(self.finished.tail))
+    }
+
     /// Ends the record of an operation that has completed.
     #[inline(always)]
     pub fn take(&mut self, index: u32) -> Record {

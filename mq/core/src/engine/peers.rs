@@ -196,6 +196,7 @@ impl State {
         halyard_config::debug!("{error}");
         (link.lost, link.deaf) = (Some(error.clone()), Some(error));
         link.refresh();
+        self.counters.losses += 1;
         self.failures.push(peer);
         self.chores = true;
     }

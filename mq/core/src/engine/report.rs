@@ -54,6 +54,8 @@ pub struct Counters {
     pub senders_held: u64,
     pub headers_over_budget: u64,
     pub undelivered: u64,
+    /// Peers that were lost. It is not reported.
+    pub losses: u64,
 }
 
 impl Counters {
@@ -66,6 +68,11 @@ impl Counters {
 }
 
 impl Engine {
+    /// A count that rises whenever the answer to a probe may change.
+    pub(crate) fn sightings(&self) -> u64 {
+        self.state.counters.unexpected + self.state.counters.losses
+    }
+
     /// The endpoint's counters so far.
     pub fn statistics(&self) -> Statistics {
         let (state, counters) = (&self.state, &self.state.counters);
