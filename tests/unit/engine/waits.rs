@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::thread;
 
-use halyard::{ErrorKind, Selector};
+use halyard::{Deadline, ErrorKind, Selector};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::*;
@@ -69,6 +69,22 @@ fn arming_is_refused_once_for_what_a_later_test_brought_in() {
         }
         while !receiver.arm() {}
         assert_holds(&receiver.test(first).unwrap().unwrap(), &[]);
+    });
+}
+
+#[test]
+fn sleeping_thread_still_wakes_after_another_has_armed() {
+    in_time(|| {
+        let endpoint = builder(&[("SPIN_TIME", "0")]).open_shared().unwrap();
+        let this = endpoint.add_peer(&endpoint.address()).unwrap();
+        for _ in 0..50 {
+            thread::scope(|scope| {
+                scope.spawn(|| endpoint.receive(Selector::ANY, &mut [], Deadline::NEVER).unwrap());
+                thread::sleep(Duration::from_millis(2));
+                endpoint.arm();
+                endpoint.send(this, 0, &[]).unwrap();
+            });
+        }
     });
 }
 

@@ -188,7 +188,11 @@ impl<T: AsMut<Engine>, L: RawMutex> Shared<T, L> {
             guard.watcher = Watcher::Asleep;
             drop(guard);
             self.sleeper.sleep(until);
-            self.guarded.lock().watcher = Watcher::None;
+            guard = self.guarded.lock();
+            if std::mem::replace(&mut guard.watcher, Watcher::None) == Watcher::Nudged {
+                self.sleeper.take_nudge();
+            }
+            drop(guard);
             *wakings() += 1;
             self.woken.notify_all();
         }

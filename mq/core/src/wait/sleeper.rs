@@ -51,9 +51,8 @@ impl Sleeper {
         self.sources.0.as_fd()
     }
 
-    /// Forgets past nudges and alarms.
+    /// Forgets past alarms.
     pub fn clear(&self) {
-        _ = self.nudge.read();
         if self.naps.load(Relaxed) > 0 {
             _ = self.alarm.unset();
         }
@@ -75,6 +74,11 @@ impl Sleeper {
     /// Ends the sleep that is under way, or about to begin.
     pub fn nudge(&self) {
         _ = self.nudge.write(1);
+    }
+
+    /// Only the thread that was nudged may call it. Anyone else could do so before that one wakes.
+    pub fn take_nudge(&self) {
+        _ = self.nudge.read();
     }
 
     /// Sleeps until there may be work. It may return early.
