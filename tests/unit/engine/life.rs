@@ -103,6 +103,20 @@ fn send_to_an_endpoint_that_is_gone_fails() {
 }
 
 #[test]
+fn engine_that_is_shut_down_and_still_held_meets_nobody() {
+    in_time(|| {
+        let (endpoint, mut engine) =
+            (builder(&[]).open().unwrap(), builder(&[]).open_engine().unwrap());
+        engine.shut_down().unwrap();
+        let peer = endpoint.add_peer(engine.address()).unwrap();
+        let error = endpoint.send_synchronous(peer, 0, &[]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unreachable, "{error}");
+        let peer = engine.add_peer(&endpoint.address()).unwrap();
+        assert_eq!(engine.connect(peer).unwrap_err().kind(), ErrorKind::PeerLost);
+    });
+}
+
+#[test]
 fn bad_setting_fails_the_open_and_names_itself() {
     let error = builder(&[("SHM_RING_SLOTS", "3")]).open().unwrap_err();
     assert!(

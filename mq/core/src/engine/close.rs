@@ -32,9 +32,12 @@ impl Engine {
     pub fn shut_down(&mut self) -> Result<()> {
         let result = self.see_out();
         if self.process == std::process::id() {
+            // A peer that was let in from now on would wait for an engine that receives nothing.
+            self.state.service.stop();
+            self.take_news();
             self.state.abandon_all_receives();
             for peer in self.state.links.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
-                self.state.fail(peer, Error::new(ErrorKind::PeerLost, "this endpoint has closed"));
+                self.state.fail(peer, closed());
             }
             self.detach_failed();
         }
@@ -114,6 +117,11 @@ impl Engine {
         );
         Error::new(ErrorKind::TimedOut, message)
     }
+}
+
+/// Why no peer can be reached after closing.
+pub fn closed() -> Error {
+    Error::new(ErrorKind::PeerLost, "this endpoint has closed")
 }
 
 impl Drop for Engine {

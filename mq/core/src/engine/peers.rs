@@ -173,7 +173,11 @@ impl State {
     pub(super) fn dial(&mut self, peer: Peer) -> Result<&mut Link> {
         let link = self.meet(peer).ok_or_else(|| unknown(peer))?;
         if !std::mem::replace(&mut link.dialled, true) {
-            self.service.dial(peer);
+            if self.closing {
+                self.fail(peer, super::close::closed());
+            } else {
+                self.service.dial(peer);
+            }
         }
         Ok(self.links.of(peer))
     }

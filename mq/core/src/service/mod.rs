@@ -328,6 +328,16 @@ impl Service {
         self.shared.news_bell.as_fd()
     }
 
+    /// Ends the thread, and with it the listeners, the dials and the side channels.
+    pub fn stop(&mut self) {
+        let thread = self.thread.take();
+        if self.is_forked() {
+            return std::mem::forget(thread);
+        }
+        self.shared.order(Order::Stop);
+        _ = thread.map(JoinHandle::join);
+    }
+
     /// A forked child has no service thread, and may find its lock held for ever.
     fn is_forked(&self) -> bool {
         std::process::id() != self.process
@@ -336,13 +346,10 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
-        let thread = self.thread.take();
-        if self.is_forked() {
-            return std::mem::forget(thread);
+        self.stop();
+        if !self.is_forked() {
+            self.shared.update(Directory::clear);
         }
-        self.shared.order(Order::Stop);
-        _ = thread.map(JoinHandle::join);
-        self.shared.update(Directory::clear);
     }
 }
 
