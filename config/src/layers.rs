@@ -9,7 +9,7 @@ use crate::row::{Assignment, Origin, PREFIX, Row};
 use crate::{Error, Settings, log, warn};
 
 /// What `halyard run` tells its ranks. They are not settings.
-const LAUNCHER_NAMES: &[&str] = &["HALYARD_RANK", "HALYARD_SIZE", "HALYARD_JOB"];
+const LAUNCHER_NAMES: &[&str] = &["HALYARD_RANK", "HALYARD_SIZE"];
 
 impl Settings {
     /// The defaults, under the site file, under the environment. Also applies the log level.
@@ -38,9 +38,12 @@ impl Settings {
         self.assign(Row::named(name)?, value, Origin::Api)
     }
 
-    /// Makes [`Self::log`] the level of this process's logger.
+    /// Makes [`Self::log`] the level of this process's logger, if a layer has set it. So the default
+    /// never undoes what the program chose for an earlier endpoint.
     pub fn apply_log_level(&self) {
-        log::set_level(self.log);
+        if self.assignments.iter().any(|made| made.field == "log") {
+            log::set_level(self.log);
+        }
     }
 
     fn from_layers(

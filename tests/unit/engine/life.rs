@@ -3,6 +3,7 @@
 use std::thread;
 
 use halyard::{Address, ErrorKind, Selector};
+use halyard_tests::{Run, again, role};
 
 use super::*;
 
@@ -114,6 +115,18 @@ fn engine_that_is_shut_down_and_still_held_meets_nobody() {
         let peer = engine.add_peer(&endpoint.address()).unwrap();
         assert_eq!(engine.connect(peer).unwrap_err().kind(), ErrorKind::PeerLost);
     });
+}
+
+#[test]
+fn log_level_that_the_program_sets_takes_effect_and_lasts() {
+    if role().is_some() {
+        let gone = builder(&[("LOG", "debug")]).open().unwrap().address();
+        let endpoint = builder(&[]).open().unwrap();
+        endpoint.send(endpoint.add_peer(&gone).unwrap(), 0, &[]).unwrap_err();
+        return;
+    }
+    let output = again("child").run().succeeded();
+    assert!(output.stderr.contains("halyard debug"), "{output}");
 }
 
 #[test]

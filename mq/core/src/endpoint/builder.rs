@@ -50,6 +50,7 @@ impl Builder {
         for (name, value) in &self.changes {
             settings.set(name, value).map_err(bad)?;
         }
+        settings.apply_log_level();
         Engine::open(&settings)
     }
 }
