@@ -49,13 +49,16 @@ impl Kind for BackendList {
         let text = text.to_ascii_lowercase();
         // As in Open MPI and UCX, a leading `^` covers the whole list.
         let all_excluded = text.starts_with('^');
-        let mut backends = Backends::default();
+        let (mut backends, mut all) = (Backends::default(), false);
         for word in text.split([',', ';', ' ', '\t']).filter(|word| !word.is_empty()) {
             let name = word.strip_prefix('^').unwrap_or(word);
             let list = match (name, all_excluded || name != word) {
                 ("", _) if all_excluded => continue,
                 ("", _) => return None,
-                ("all", false) => continue,
+                ("all", false) => {
+                    all = true;
+                    continue;
+                }
                 (_, true) => &mut backends.excluded,
                 (_, false) => &mut backends.wanted,
             };
@@ -63,7 +66,8 @@ impl Kind for BackendList {
                 list.push(name.into());
             }
         }
-        Some(backends)
+        // `shm,all` would otherwise allow only `shm`.
+        (!all || backends.wanted.is_empty()).then_some(backends)
     }
 
     fn show(&self, value: &Backends) -> String {

@@ -88,6 +88,7 @@ fn backends_are_chosen_ordered_and_excluded() {
     assert_eq!(backends("^tcp").unwrap(), "self,shm");
     assert_eq!(backends("^tcp,shm").unwrap(), "self");
     assert_eq!(backends("all,^shm").unwrap(), "self,tcp");
+    assert!(refusal("BACKENDS", "shm,all").contains("bad value"));
     assert!(backends("^self,shm,tcp").unwrap_err().contains("leaves no backend"));
     assert_eq!(
         backends("self,smh").unwrap_err(),
