@@ -11,6 +11,7 @@ use std::{env, fmt, fs, process};
 /// How severe a message is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Level {
     /// Something failed.
     Error,

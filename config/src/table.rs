@@ -152,6 +152,7 @@ settings! {
 
 /// The lock around an endpoint that threads may share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum LockPolicy {
     /// The cheapest that is safe at the program's thread level.
     Auto,
@@ -177,6 +178,7 @@ impl LockPolicy {
 
 /// What happens when a peer is reached by `tcp` in place of RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Fallback {
     /// Nothing.
     Allow,
