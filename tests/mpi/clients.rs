@@ -16,10 +16,8 @@ fn assert_reached_memory(stats: &Stats, operations: u64) {
 }
 
 fn mpi4py_passes(mpi: Mpi, exclusions: &[&str]) {
-    // This module is slow, and sends no message.
-    let mut arguments = vec!["-e", "test_util_dtlib"];
-    arguments.extend(exclusions.iter().flat_map(|pattern| ["-x", pattern]));
-    let stats = mpi4py(job(mpi), &arguments, 2040).stats;
+    let arguments = Vec::from_iter(exclusions.iter().flat_map(|pattern| ["-x", pattern]));
+    let stats = mpi4py(job(mpi), &arguments, 2064).stats;
     stats.assert_carried("shm", 100_000);
     assert_reached_memory(&stats, 1000);
 }
