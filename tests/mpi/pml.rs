@@ -82,6 +82,6 @@ fn hpcc_passes() {
 #[test]
 fn mpi4py_suite_passes() {
     require!(MPI);
-    // That module starts a hundred processes, and Open MPI's launcher now and then loses one.
+    // Open MPI's launcher hangs now and then among that module's hundred spawns, on ob1 too.
     mpi4py(job(2), &["-e", "test_spawn"], 2000).stats.assert_carried("shm", 50_000);
 }

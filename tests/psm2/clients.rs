@@ -60,7 +60,7 @@ fn mpi4py_suite_passes_on_open_mpi() {
     require!(OpenMpi4);
     // These fail on the real library too, in Open MPI's own layers.
     let exclusions = ["-x", "*Bottom*", "-x", "*.testTestSomeRecv"];
-    // That module starts a hundred processes, and Open MPI's launcher now and then loses one.
+    // Open MPI's launcher hangs now and then among that module's hundred spawns, on ob1 too.
     let arguments = [&exclusions[..], &["-e", "test_spawn"]].concat();
     mpi4py(OpenMpi4.job(Via::Psm2, 2), &arguments, 2000).stats.assert_carried("shm", 50_000);
 }
