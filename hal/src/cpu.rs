@@ -108,6 +108,20 @@ pub fn prefetch_for_write<T>(address: *const T) {
     }
 }
 
+/// A number, never 0, that no other living thread has. It costs one instruction.
+#[inline(always)]
+pub fn this_thread() -> usize {
+    let pointer;
+    // SAFETY: each architecture's ABI keeps a thread's own pointer there.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, preserves_flags));
+    }
+    pointer
+}
+
 /// Whether [`copy_streaming`] is known to beat ordinary stores when the reader shares no cache
 /// with us. It does on AMD's processors.
 pub fn streams_past_distant_caches() -> bool {

@@ -10,6 +10,8 @@ use std::{hint, ptr, thread};
 use lock_api::GuardNoSend;
 pub use lock_api::{Mutex, MutexGuard, RawMutex};
 
+use crate::cpu::this_thread;
+
 /// Spins before a waiter gives up its core, in case the holder has none.
 const SPINS: u32 = 128;
 
@@ -131,11 +133,6 @@ unsafe impl RawMutex for SleepLock {
 pub struct DebugLock {
     lock: SleepLock,
     owner: AtomicUsize,
-}
-
-fn this_thread() -> usize {
-    // SAFETY: `pthread_self` has no preconditions.
-    unsafe { libc::pthread_self() as usize }
 }
 
 // SAFETY: the inner lock excludes; the owner is only checked.

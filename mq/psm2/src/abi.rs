@@ -6,7 +6,7 @@ use std::{ptr, slice};
 
 use halyard::Tag;
 
-use crate::error::{Code, Result, bad};
+use crate::error::{Code, Failure, Result, bad};
 use crate::remote::Remote;
 
 /// Where a function leaves a result.
@@ -15,7 +15,12 @@ pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 /// An argument that may not be null.
 #[inline(always)]
 pub fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
-    argument.ok_or_else(|| bad(format_args!("the argument `{name}` is null")))
+    argument.ok_or_else(move || null(name))
+}
+
+#[cold]
+pub fn null(name: &str) -> Box<Failure> {
+    bad(format_args!("the argument `{name}` is null"))
 }
 
 /// # Safety
@@ -78,6 +83,12 @@ impl From<Tag> for HeldTag {
     #[inline(always)]
     fn from(tag: Tag) -> Self {
         Self([tag.low(), tag.high().into()])
+    }
+}
+
+impl From<HeldTag> for Tag {
+    fn from(HeldTag([low, high]): HeldTag) -> Self {
+        Self::wide(low, high as u32)
     }
 }
 

@@ -59,13 +59,14 @@ impl State {
 
     #[inline(never)]
     fn handlers_may_run(&mut self) -> bool {
-        let handlers = &mut self.handlers;
-        handlers.polls = handlers.polls.wrapping_add(1);
-        let due = match self.engine.peek_active() {
-            Some(message) => !handlers.functions.is_empty() || is_acknowledgement(message),
-            None => handlers.polls.is_multiple_of(POLLS_PER_LOOK),
-        };
-        due && !handlers.running
+        self.handlers.polls = self.handlers.polls.wrapping_add(1);
+        let due = self.can_handle_next() || self.handlers.polls.is_multiple_of(POLLS_PER_LOOK);
+        due && !self.handlers.running
+    }
+
+    fn can_handle_next(&self) -> bool {
+        let registered = !self.handlers.functions.is_empty();
+        self.engine.peek_active().is_some_and(|message| registered || is_acknowledgement(message))
     }
 
     fn next_awaited(&mut self, peer: Peer) -> Option<(CompletionFunction, *mut c_void)> {
@@ -108,7 +109,8 @@ impl Endpoint {
         }
         let count = state.engine.active_count();
         for _ in 0..count {
-            let Some(mut message) = state.engine.next_active() else { break };
+            let next = state.can_handle_next().then(|| state.engine.next_active());
+            let Some(mut message) = next.flatten() else { break };
             let [number, arguments, flags, _] = message.handler.to_le_bytes();
             let source = message.source;
             if is_acknowledgement(&message) {

@@ -6,9 +6,9 @@ use std::ffi::{c_int, c_void};
 
 use halyard::raw::{MatchedQueue, RequestId};
 
-use crate::abi::{FromRecord, Out, Status, Status2, UserRequest, given};
+use crate::abi::{FromRecord, Out, Status, Status2, UserRequest, given, null};
 use crate::endpoint::{Endpoint, State};
-use crate::error::{Code, Result, bad, call};
+use crate::error::{Code, Result, bad, call, call_quickly};
 use crate::request::{Handle, Stage};
 
 type Place<'a> = Option<&'a mut Option<Handle>>;
@@ -16,10 +16,30 @@ type Place<'a> = Option<&'a mut Option<Handle>>;
 /// Gives a request back if it is complete. A test makes no progress, as in the real library.
 #[inline(always)]
 fn finish<S: FromRecord>(place: Place<'_>, mut status: Out<'_, S>, waits: bool) -> Code {
-    let Some(place) = place else { return bad("the argument `request` is null").raise(None) };
+    let Some(place) = place else { return null("request").raise(None) };
     let Some(handle) = *place else { return Code::OK };
+    let mut state = handle.endpoint().shared.lock();
+    let requests = &mut state.requests;
+    if requests[handle].stage != Stage::Queued || requests[handle].cause.is_some() {
+        drop(state);
+        return finish_slowly(handle, place, status, waits);
+    }
+    requests.dequeue(handle);
+    S::fill(&mut status, &requests[handle].user.0);
+    *place = None;
+    requests.recycle(handle);
+    Code::OK
+}
+
+#[inline(never)]
+fn finish_slowly<S: FromRecord>(
+    handle: Handle,
+    place: &mut Option<Handle>,
+    mut status: Out<'_, S>,
+    waits: bool,
+) -> Code {
     let endpoint = handle.endpoint();
-    call(Some(endpoint), || {
+    call_quickly(Some(endpoint), || {
         let mut look = |state: &mut State| {
             match state.requests[handle].stage {
                 Stage::Queued => state.requests.dequeue(handle),
@@ -31,8 +51,10 @@ fn finish<S: FromRecord>(place: Place<'_>, mut status: Out<'_, S>, waits: bool) 
             *place = None;
             Some(state.requests.release(handle).map_or(Ok(Code::OK), |cause| Err(cause.into())))
         };
-        let at_once = look(&mut endpoint.shared.lock());
-        at_once.unwrap_or_else(|| if waits { endpoint.wait(look) } else { Ok(Code::INCOMPLETE) })
+        match waits {
+            true => endpoint.wait(look),
+            false => look(&mut endpoint.shared.lock()).unwrap_or(Ok(Code::INCOMPLETE)),
+        }
     })
 }
 
@@ -70,10 +92,14 @@ fn peek(
     request: Out<'_, Option<Handle>>,
     inspect: impl FnMut(&mut State, Handle),
 ) -> Code {
-    call(queue, || {
-        let (endpoint, request) = (given(queue, "mq")?, given(request, "req")?);
-        Ok(request.write(oldest(endpoint, inspect)).map_or(Code::INCOMPLETE, |_| Code::OK))
-    })
+    call_quickly(
+        queue,
+        #[inline(always)]
+        || {
+            let (endpoint, request) = (given(queue, "mq")?, given(request, "req")?);
+            Ok(request.write(oldest(endpoint, inspect)).map_or(Code::INCOMPLETE, |_| Code::OK))
+        },
+    )
 }
 
 #[unsafe(no_mangle)]

@@ -47,7 +47,7 @@ impl State {
             Err(error) if error.kind() == ErrorKind::PeerLost => true,
             Err(error) => {
                 // So that a later try dials again.
-                if !self.has_met(peer) {
+                if self.remotes.get(peer).is_none() {
                     self.engine.remove_peer(peer)?;
                 }
                 return Err(error);

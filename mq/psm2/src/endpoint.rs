@@ -81,11 +81,14 @@ impl Endpoint {
     #[inline(always)]
     pub fn poll<R>(&self, look: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
         let mut due = false;
-        let found = self.shared.poll(|state| {
-            state.collect();
-            due = state.handlers_are_due();
-            look(state)
-        });
+        let found = self.shared.poll(
+            #[inline(always)]
+            |state| {
+                state.collect();
+                due = state.handlers_are_due();
+                look(state)
+            },
+        );
         if due {
             self.run_handlers();
         }
@@ -97,11 +100,15 @@ impl Endpoint {
     pub fn wait<R>(&self, mut look: impl FnMut(&mut State) -> Option<R>) -> R {
         loop {
             let (mut due, mut found) = (false, None);
-            self.shared.wait(Deadline::NEVER, |state| {
-                state.collect();
-                (due, found) = (state.handlers_are_due(), look(state));
-                (due || found.is_some()).then_some(())
-            });
+            self.shared.wait(
+                Deadline::NEVER,
+                #[inline(always)]
+                |state| {
+                    state.collect();
+                    (due, found) = (state.handlers_are_due(), look(state));
+                    (due || found.is_some()).then_some(())
+                },
+            );
             if due {
                 self.run_handlers();
             }
@@ -114,7 +121,7 @@ impl Endpoint {
     /// Makes progress, and says whether anything happened.
     fn advance(&self) -> bool {
         let busy = self.shared.lock().engine.progress();
-        self.poll(|state| (busy || state.engine.peek_active().is_some()).then_some(())).is_some()
+        self.poll(|_| busy.then_some(())).is_some()
     }
 }
 

@@ -136,7 +136,7 @@ impl Handler {
 impl Failure {
     /// Hands it to the endpoint's handler or the global one, and gives what the call is to return.
     #[cold]
-    pub fn raise(&self, endpoint: Option<&Endpoint>) -> Code {
+    pub fn raise(self: Box<Self>, endpoint: Option<&Endpoint>) -> Code {
         let handler = endpoint.map_or(&GLOBAL, |endpoint| &endpoint.handler).0.load(Relaxed);
         if handler == FATAL {
             self.exit();
@@ -155,7 +155,7 @@ impl Failure {
                 endpoint,
                 self.code,
                 self.text.as_ptr(),
-                self,
+                &self,
             )
         }
     }
@@ -177,6 +177,13 @@ pub fn call(endpoint: Option<&Endpoint>, body: impl FnOnce() -> Result) -> Code 
     let panicked = |_| Err(failure(Code::INTERNAL, "a bug in Halyard; its detail is above"));
     let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked);
     result.unwrap_or_else(|failure| failure.raise(endpoint))
+}
+
+/// [`call`] for the path of a small message, where being ready for a panic would add a fifth to the
+/// cost. One aborts here, as an internal error does in the real library.
+#[inline(always)]
+pub fn call_quickly(endpoint: Option<&Endpoint>, body: impl FnOnce() -> Result) -> Code {
+    body().unwrap_or_else(|failure| failure.raise(endpoint))
 }
 
 #[unsafe(no_mangle)]

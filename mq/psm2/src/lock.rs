@@ -6,9 +6,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
+use std::time::Duration;
 
 use halyard_config::LockPolicy;
-use halyard_hal::cpu::{accept_heavy_barriers, heavy_barrier, light_barrier};
+use halyard_hal::cpu::{accept_heavy_barriers, heavy_barrier, light_barrier, this_thread};
 use halyard_hal::lock::AnyLock;
 use lock_api::{GuardNoSend, RawMutex};
 
@@ -22,12 +23,6 @@ pub struct BiasedLock {
     common: AnyLock,
     /// Whether the holder came by `common`.
     holds_common: AtomicBool,
-}
-
-#[inline(always)]
-fn this_thread() -> usize {
-    // SAFETY: `pthread_self` has no preconditions.
-    unsafe { libc::pthread_self() as usize }
 }
 
 impl BiasedLock {
@@ -59,16 +54,29 @@ impl BiasedLock {
         favoured
     }
 
-    #[inline(never)]
+    #[cold]
     fn enter_in_turn(&self) {
         self.common.lock();
         if self.favourite.load(Relaxed) != NOBODY {
             self.favourite.store(NOBODY, Relaxed);
-            while !heavy_barrier() || self.entered.load(Acquire) {
+            if !heavy_barrier() {
+                // A filter has come to refuse it. No processor holds a store back for this long.
+                thread::sleep(Duration::from_millis(100));
+            }
+            while self.entered.load(Acquire) {
                 thread::yield_now();
             }
         }
         self.holds_common.store(true, Relaxed);
+    }
+
+    /// # Safety
+    /// The caller holds `common`.
+    #[cold]
+    unsafe fn leave_in_turn(&self) {
+        self.holds_common.store(false, Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { self.common.unlock() }
     }
 }
 
@@ -98,9 +106,8 @@ unsafe impl RawMutex for BiasedLock {
     #[inline(always)]
     unsafe fn unlock(&self) {
         if self.holds_common.load(Relaxed) {
-            self.holds_common.store(false, Relaxed);
             // SAFETY: the caller holds it, as the flag shows.
-            unsafe { self.common.unlock() }
+            unsafe { self.leave_in_turn() }
         } else {
             self.entered.store(false, Release);
         }

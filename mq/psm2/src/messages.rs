@@ -6,11 +6,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use halyard::raw::{MatchedQueue, RequestId, SendMode, Span};
-use halyard::{Claim, Selector, Tag};
+use halyard::{Claim, Peer, Selector, Tag};
 
 use crate::abi::{FromRecord, Out, Record, Status, Status2, Tag96, given};
 use crate::endpoint::{Endpoint, State};
-use crate::error::{Code, Result, bad, call};
+use crate::error::{Code, Result, bad, call, call_quickly};
 use crate::remote::Remote;
 use crate::request::{Handle, Stage};
 
@@ -36,65 +36,63 @@ unsafe fn send(
     queue: Queue<'_>,
     remote: Option<&Remote>,
     flags: u32,
-    tag: Option<&Tag96>,
+    tag: Option<Tag96>,
     lent: Record,
     request: Option<Out<'_, Handle>>,
 ) -> Code {
-    call(queue, || {
-        let (endpoint, remote) = (given(queue, "mq")?, given(remote, "dest")?);
-        let request = request.map(|request| given(request, "req")).transpose()?;
-        let tag = Tag::from(*given(tag, "stag")?);
-        let record = Record { remote, tag: tag.into(), length: lent.capacity, ..lent };
-        let mut state = endpoint.shared.lock();
-        state.counters.sent += 1;
-        state.counters.sent_locally += u64::from(remote.local);
-        if flags & SYNCHRONOUS == 0
-            // SAFETY: the header's contract.
-            && unsafe { state.engine.send_at_once(remote.peer, tag, span(&lent)) }
-        {
+    call_quickly(
+        queue,
+        #[inline(always)]
+        || {
+            let (endpoint, remote) = (given(queue, "mq")?, given(remote, "dest")?);
+            let request = request.map(|request| given(request, "req")).transpose()?;
+            let (peer, tag) = (remote.peer, Tag::from(given(tag, "stag")?));
+            let record = Record { remote, tag: tag.into(), length: lent.capacity, ..lent };
+            let mut state = endpoint.shared.lock();
+            state.counters.sent += 1;
+            state.counters.sent_locally += u64::from(remote.local);
+            if flags & SYNCHRONOUS != 0
+                // SAFETY: the header's contract.
+                || !unsafe { state.engine.send_at_once(peer, tag, span(&lent)) }
+            {
+                let stage = if request.is_some() { Stage::Pending } else { Stage::Blocking };
+                let handle = state.requests.take(stage, false, record);
+                // SAFETY: as above.
+                unsafe { state.send_in_turn(handle, peer, flags) }?;
+                drop(state);
+                let Some(request) = request else { return await_send(handle) };
+                request.write(handle);
+                return Ok(Code::OK);
+            }
             state.counters.eager_bytes += u64::from(lent.capacity);
             if let Some(request) = request {
-                let handle = state.requests.take(Stage::Pending, false, record);
-                state.requests.enqueue(*request.write(handle));
+                let handle = *request.write(state.requests.take(Stage::Queued, false, record));
+                state.requests.enqueue(handle);
             }
-            return Ok(Code::OK);
-        }
-        let stage = if request.is_some() { Stage::Pending } else { Stage::Blocking };
-        let handle = state.requests.take(stage, false, record);
-        // SAFETY: as above.
-        unsafe { state.send_in_turn(handle, remote, tag, flags) }?;
-        drop(state);
-        match request {
-            Some(request) => _ = request.write(handle),
-            None => await_send(endpoint, handle)?,
-        }
-        Ok(Code::OK)
-    })
+            Ok(Code::OK)
+        },
+    )
 }
 
 #[inline(never)]
-fn await_send(endpoint: &Endpoint, handle: Handle) -> Result<()> {
+fn await_send(handle: Handle) -> Result {
     let ended = |state: &mut State| {
         (state.requests[handle].stage == Stage::Dequeued).then(|| state.requests.release(handle))
     };
-    let at_once = ended(&mut endpoint.shared.lock());
-    at_once.unwrap_or_else(|| endpoint.wait(ended)).map_or(Ok(()), |cause| Err(cause.into()))
+    let at_once = ended(&mut handle.endpoint().shared.lock());
+    let cause = at_once.unwrap_or_else(|| handle.endpoint().wait(ended));
+    cause.map_or(Ok(Code::OK), |cause| Err(cause.into()))
 }
 
 impl State {
     /// # Safety
     /// The request's buffer stays readable until it completes.
     #[inline(never)]
-    unsafe fn send_in_turn(
-        &mut self,
-        handle: Handle,
-        remote: &Remote,
-        tag: Tag,
-        flags: u32,
-    ) -> Result<()> {
-        let span = span(&self.requests[handle].user.0);
+    unsafe fn send_in_turn(&mut self, handle: Handle, peer: Peer, flags: u32) -> Result<()> {
+        let record = &self.requests[handle].user.0;
+        let (span, tag) = (span(record), record.tag.into());
         let synchronous = flags & SYNCHRONOUS != 0;
-        if synchronous || self.engine.eager_limit(remote.peer).is_some_and(|it| span.len() > it) {
+        if synchronous || self.engine.eager_limit(peer).is_some_and(|limit| span.len() > limit) {
             self.counters.rendezvous += 1;
             self.counters.rendezvous_bytes += span.len() as u64;
         } else {
@@ -102,7 +100,7 @@ impl State {
         }
         let mode = if synchronous { SendMode::Synchronous } else { SendMode::Standard };
         // SAFETY: the caller's promise.
-        match unsafe { self.engine.send(remote.peer, tag, span.into(), mode, handle.context()) } {
+        match unsafe { self.engine.send(peer, tag, span.into(), mode, handle.context()) } {
             Ok(Some(_)) => {}
             Ok(None) => self.requests.complete(handle),
             Err(error) => {
@@ -121,6 +119,13 @@ impl State {
             Ok(id) => self.requests[handle].id = id.0,
             Err(error) => return self.requests.fail(handle, error),
         }
+        if self.collect_one() {
+            self.note_early_end(handle);
+        }
+    }
+
+    #[inline(never)]
+    fn note_early_end(&mut self, handle: Handle) {
         self.collect();
         let request = &self.requests[handle];
         if request.stage == Stage::Queued && request.cause.is_none() {
@@ -150,18 +155,23 @@ unsafe fn receive(
     lent: Record,
     request: Out<'_, Handle>,
 ) -> Code {
-    call(queue, || {
-        let (request, (selector, counting)) = (given(request, "req")?, wanted.selector()?);
-        let remote = wanted.0.map_or(ptr::null(), ptr::from_ref);
-        let record = Record { remote, tag: selector.tag.into(), selector: counting.into(), ..lent };
-        let mut state = given(queue, "mq")?.shared.lock();
-        let handle = *request.write(state.requests.take(Stage::Pending, true, record));
-        // SAFETY: the header's contract.
-        let posted =
-            unsafe { state.engine.receive(selector, span(&lent).into(), handle.context()) };
-        state.note_posted(handle, posted);
-        Ok(Code::OK)
-    })
+    call_quickly(
+        queue,
+        #[inline(always)]
+        || {
+            let (request, (selector, counting)) = (given(request, "req")?, wanted.selector()?);
+            let remote = wanted.0.map_or(ptr::null(), ptr::from_ref);
+            let record =
+                Record { remote, tag: selector.tag.into(), selector: counting.into(), ..lent };
+            let mut state = given(queue, "mq")?.shared.lock();
+            let handle = *request.write(state.requests.take(Stage::Pending, true, record));
+            // SAFETY: the header's contract.
+            let posted =
+                unsafe { state.engine.receive(selector, span(&lent).into(), handle.context()) };
+            state.note_posted(handle, posted);
+            Ok(Code::OK)
+        },
+    )
 }
 
 /// With a place for a request, it takes the message out of matching.
@@ -207,7 +217,7 @@ unsafe extern "C" fn psm2_mq_send2(
     length: u32,
 ) -> Code {
     // SAFETY: the header's contract.
-    unsafe { send(queue, remote, flags, tag, lend(buffer, length, ptr::null_mut()), None) }
+    unsafe { send(queue, remote, flags, tag.copied(), lend(buffer, length, ptr::null_mut()), None) }
 }
 
 #[unsafe(no_mangle)]
@@ -219,8 +229,9 @@ unsafe extern "C" fn psm2_mq_send(
     buffer: *const u8,
     length: u32,
 ) -> Code {
+    let tag = Some(Tag96::narrow(tag));
     // SAFETY: the header's contract.
-    unsafe { psm2_mq_send2(queue, remote, flags, Some(&Tag96::narrow(tag)), buffer, length) }
+    unsafe { send(queue, remote, flags, tag, lend(buffer, length, ptr::null_mut()), None) }
 }
 
 #[unsafe(no_mangle)]
@@ -235,7 +246,9 @@ unsafe extern "C" fn psm2_mq_isend2(
     request: Out<'_, Handle>,
 ) -> Code {
     // SAFETY: the header's contract.
-    unsafe { send(queue, remote, flags, tag, lend(buffer, length, context), Some(request)) }
+    unsafe {
+        send(queue, remote, flags, tag.copied(), lend(buffer, length, context), Some(request))
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -249,9 +262,9 @@ unsafe extern "C" fn psm2_mq_isend(
     context: *mut c_void,
     request: Out<'_, Handle>,
 ) -> Code {
-    let tag = Some(&Tag96::narrow(tag));
+    let tag = Some(Tag96::narrow(tag));
     // SAFETY: the header's contract.
-    unsafe { psm2_mq_isend2(queue, remote, flags, tag, buffer, length, context, request) }
+    unsafe { send(queue, remote, flags, tag, lend(buffer, length, context), Some(request)) }
 }
 
 #[unsafe(no_mangle)]

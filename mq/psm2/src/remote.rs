@@ -50,6 +50,25 @@ impl Remotes {
         Self { by_peer: Vec::new(), by_id: HashMap::new(), thresholds: [None; 2], endpoint }
     }
 
+    #[inline(always)]
+    pub fn get(&self, peer: Peer) -> Option<&Remote> {
+        self.by_peer.get(peer.index())?.as_deref()
+    }
+
+    /// The remote for `peer`, made now if this is the first that we hear of it.
+    pub fn meet(&mut self, engine: &mut Engine, peer: Peer) -> &Remote {
+        if self.get(peer).is_none() {
+            let id = engine.address_of(peer).map_or(0, |address| address.short());
+            let (local, endpoint) = (engine.backend_of(peer) == Some("shm"), self.endpoint);
+            let remote = Remote { peer, local, id, context: AtomicPtr::default(), endpoint };
+            self.tune(engine, &remote);
+            self.by_id.insert(id, peer);
+            self.by_peer.resize_with(self.by_peer.len().max(peer.index() + 1), || None);
+            self.by_peer[peer.index()] = Some(Box::new(remote));
+        }
+        self.get(peer).expect("it has been met")
+    }
+
     fn tune(&self, engine: &mut Engine, remote: &Remote) {
         // With the real library, a send to oneself never waits for its receive.
         let threshold = if remote.peer == THIS {
@@ -64,29 +83,8 @@ impl Remotes {
 }
 
 impl State {
-    /// The remote for `peer`, which may be one that dialled in.
-    #[inline(always)]
     pub fn remote(&mut self, peer: Peer) -> &Remote {
-        if !matches!(self.remotes.by_peer.get(peer.index()), Some(Some(_))) {
-            self.meet(peer);
-        }
-        self.remotes.by_peer[peer.index()].as_ref().expect("it has just been met")
-    }
-
-    pub fn has_met(&self, peer: Peer) -> bool {
-        self.remotes.by_peer.get(peer.index()).is_some_and(Option::is_some)
-    }
-
-    #[cold]
-    fn meet(&mut self, peer: Peer) {
-        let Self { engine, remotes, .. } = self;
-        let id = engine.address_of(peer).map_or(0, |address| address.short());
-        let (local, endpoint) = (engine.backend_of(peer) == Some("shm"), remotes.endpoint);
-        let remote = Remote { peer, local, id, context: AtomicPtr::default(), endpoint };
-        remotes.tune(engine, &remote);
-        remotes.by_id.insert(id, peer);
-        remotes.by_peer.resize_with(remotes.by_peer.len().max(peer.index() + 1), || None);
-        remotes.by_peer[peer.index()] = Some(Box::new(remote));
+        self.remotes.meet(&mut self.engine, peer)
     }
 
     pub fn set_threshold(&mut self, local: bool, threshold: u32) {

@@ -7,11 +7,12 @@ use std::ops::{Index, IndexMut};
 use std::ptr::{self, NonNull};
 
 use halyard::raw::Completion;
-use halyard::{Envelope, Error, Outcome, Peer, Tag};
+use halyard::{Error, Outcome};
 
-use crate::abi::{Record, UserRequest};
+use crate::abi::{Counters, Record, UserRequest};
 use crate::endpoint::{Endpoint, State};
 use crate::error::Code;
+use crate::remote::Remote;
 
 const BLOCK_REQUESTS: usize = 256;
 
@@ -59,6 +60,13 @@ impl Handle {
     #[inline(always)]
     pub fn context(self) -> u64 {
         self.0.as_ptr().expose_provenance() as u64
+    }
+
+    #[inline(always)]
+    fn of(completion: &Completion) -> Self {
+        let request = ptr::with_exposed_provenance_mut(completion.context as usize);
+        // SAFETY: each word that the engine was given is a handle's.
+        Self(unsafe { NonNull::new_unchecked(request) })
     }
 
     pub fn user(self) -> *mut UserRequest {
@@ -128,11 +136,17 @@ impl Requests {
         self.free.expect("a block is not empty")
     }
 
+    /// Takes back a request that is in no queue, and has not failed.
+    #[inline(always)]
+    pub fn recycle(&mut self, handle: Handle) {
+        self[handle].next = self.free.replace(handle);
+        self[handle].stage = Stage::Free;
+    }
+
     /// Takes back a request that is in no queue, and gives the cause of its failure.
     #[inline(always)]
     pub fn release(&mut self, handle: Handle) -> Option<Error> {
-        self[handle].next = self.free.replace(handle);
-        self[handle].stage = Stage::Free;
+        self.recycle(handle);
         self[handle].cause.take()
     }
 
@@ -184,55 +198,71 @@ impl Requests {
     }
 }
 
-/// What the engine says of a request, in a form that stays in registers.
-enum Ending {
-    Finished { peer: Peer, tag: Tag, length: usize },
-    Cancelled,
-    Failed(Error),
-}
-
-#[inline(always)]
-fn read(completion: &Completion) -> (Handle, Ending) {
-    let request = ptr::with_exposed_provenance_mut(completion.context as usize);
-    let Envelope { peer, tag, length, .. } = completion.envelope;
-    let ending = match &completion.outcome {
-        Outcome::Failed(error) => Ending::Failed(error.clone()),
-        Outcome::Cancelled => Ending::Cancelled,
-        _ => Ending::Finished { peer, tag, length },
-    };
-    // SAFETY: each word that the engine was given is a handle's.
-    (Handle(unsafe { NonNull::new_unchecked(request) }), ending)
+impl Requests {
+    /// Completes a request whose message has gone to `remote`, or come from there.
+    #[inline(always)]
+    fn finish(&mut self, completion: &Completion, remote: &Remote, counters: &mut Counters) {
+        let handle = Handle::of(completion);
+        if !self[handle].receives {
+            return self.complete(handle);
+        }
+        let record = &mut self[handle].user.0;
+        (record.remote, record.tag) = (remote, completion.envelope.tag.into());
+        record.length = completion.envelope.length as u32;
+        record.received = record.length;
+        if record.length > record.capacity {
+            (record.code, record.received) = (Code::TRUNCATED, record.capacity);
+        }
+        counters.posted += 1;
+        counters.posted_bytes += u64::from(record.received);
+        counters.received_locally += u64::from(remote.local);
+        self.enqueue(handle);
+    }
 }
 
 impl State {
     /// Takes the engine's completions.
     #[inline(always)]
     pub fn collect(&mut self) {
-        while let Some((handle, ending)) = self.engine.read_completion(read) {
-            match ending {
-                Ending::Failed(error) => self.requests.fail(handle, error),
-                Ending::Finished { peer, tag, length } if self.requests[handle].receives => {
-                    self.note_arrival(handle, peer, tag, length);
-                    self.requests.enqueue(handle);
+        while self.collect_one() {}
+    }
+
+    /// Says whether there was one.
+    #[inline(always)]
+    pub fn collect_one(&mut self) -> bool {
+        let Self { engine, requests, remotes, counters, .. } = self;
+        let read = engine.read_completion(
+            #[inline(always)]
+            |completion| match (&completion.outcome, remotes.get(completion.envelope.peer)) {
+                (Outcome::Done, Some(remote)) => {
+                    requests.finish(completion, remote, counters);
+                    None
                 }
-                _ => self.requests.complete(handle),
+                _ => Some(set_aside(completion)),
+            },
+        );
+        let Some(unusual) = read else { return false };
+        if let Some(completion) = unusual {
+            self.note_unusual(&completion);
+        }
+        true
+    }
+
+    #[cold]
+    fn note_unusual(&mut self, completion: &Completion) {
+        let (handle, peer) = (Handle::of(completion), completion.envelope.peer);
+        match &completion.outcome {
+            Outcome::Failed(error) => self.requests.fail(handle, error.clone()),
+            Outcome::Cancelled => self.requests.complete(handle),
+            _ => {
+                let remote = self.remotes.meet(&mut self.engine, peer);
+                self.requests.finish(completion, remote, &mut self.counters);
             }
         }
     }
+}
 
-    #[inline(always)]
-    fn note_arrival(&mut self, handle: Handle, peer: Peer, tag: Tag, length: usize) {
-        let remote = self.remote(peer);
-        let (local, remote) = (remote.local, ptr::from_ref(remote));
-        let record = &mut self.requests[handle].user.0;
-        (record.remote, record.tag) = (remote, tag.into());
-        record.length = length as u32;
-        record.received = record.length.min(record.capacity);
-        if record.received < record.length {
-            record.code = Code::TRUNCATED;
-        }
-        self.counters.posted += 1;
-        self.counters.posted_bytes += u64::from(record.received);
-        self.counters.received_locally += u64::from(local);
-    }
+#[cold]
+fn set_aside(completion: &Completion) -> Box<Completion> {
+    Box::new(completion.clone())
 }

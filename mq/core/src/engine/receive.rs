@@ -151,7 +151,9 @@ impl State {
     /// Takes the oldest waiting message that fits out of the matcher.
     #[inline(always)]
     fn take_message(&mut self, selector: Selector) -> Result<Option<u32>> {
-        Ok(self.find_message(selector)?.inspect(|&index| self.unexpected.remove(index)))
+        let Some(index) = self.find_message(selector)? else { return Ok(None) };
+        self.unexpected.remove(index);
+        Ok(Some(index))
     }
 
     #[inline(always)]
