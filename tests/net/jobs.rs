@@ -98,6 +98,36 @@ fn mpich_job_uses_shm_within_a_host_and_both_rails_between() {
     isolated(|| mpi_job_mixes_shm_and_tcp(Mpi::Mpich));
 }
 
+#[test]
+fn open_mpi_windows_span_hosts() {
+    let mpi = Mpi::OpenMpi4;
+    require!(mpi);
+    isolated(|| {
+        let mut command = halyard();
+        command.args(["exec", "--"]).arg(mpi.tool("mpiexec")).args(Cluster::options(mpi));
+        let stats =
+            Cluster::new().run(mpi, command.arg(mpi.compile("tests/mpi/pml/windows.c"))).stats;
+        assert_each_rank_has(&stats, MESSAGES);
+    });
+}
+
+#[test]
+fn psm2_job_uses_shm_within_a_host_and_tcp_between() {
+    let mpi = Mpi::OpenMpi4;
+    require!(mpi);
+    if !cfg!(target_arch = "x86_64") {
+        skip!("Open MPI has PSM2 only on x86-64");
+    }
+    isolated(|| {
+        let mut command = halyard();
+        // An id has room for one address, and nothing here marks the bridge's as the wrong one.
+        command.env("HALYARD_TCP_INTERFACES", "rail*");
+        command.args(["exec", "--via", "psm2", "--"]).arg(mpi.tool("mpiexec"));
+        command.args(Cluster::options(mpi)).arg(mpi.compile("tools/tour.c"));
+        assert_each_rank_has(&Cluster::new().run(mpi, &mut command).stats, MESSAGES);
+    });
+}
+
 fn exchange() -> PathBuf {
     compile(Command::new(staged("bin/halyard-oshcc")), "tests/net/exchange.c", &["-Wpedantic"])
 }

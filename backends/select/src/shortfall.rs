@@ -1,5 +1,6 @@
 //! The fall from RDMA to TCP, which is counted, and draws a warning or an error.
 
+use std::fs::DirEntry;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,8 +27,16 @@ impl Shortfall {
     ) -> Option<Self> {
         let mut preferred = backends.lanes().take_while(|&(_, lane)| lane != Lane::Tcp);
         let faulty = unusable.iter().find(|error| error.kind() != ErrorKind::Unsupported);
-        let has_device =
-            || Path::new("/sys/class/infiniband").read_dir().is_ok_and(|it| it.count() > 0);
+        // The placeholder adapter of a PSM2 job has no such file.
+        let is_real = |device: DirEntry| device.path().join("node_type").exists();
+        let has_device = || {
+            Path::new("/sys/class/infiniband")
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(is_real)
+        };
         let fatal = policy == Fallback::Fail;
         let reason = match (preferred.find(|&(_, lane)| backends.is_network(lane)), faulty) {
             _ if policy == Fallback::Allow => return None,
