@@ -13,7 +13,7 @@ ROOT = $(DESTDIR)$(PREFIX)
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build install stage tour run test bench gpu-kit clean
+.PHONY: build install stage dist tour run test bench gpu-kit clean
 
 # $(call program,FILE,PLACE) and $(call data,FILE,PLACE) put a file at that place in the tree.
 # The rename keeps a job that starts meanwhile from loading half a library.
@@ -97,6 +97,11 @@ install: build $(addprefix install-,$(PARTS))
 stage:
 	@$(MAKE) install PREFIX="$(STAGE)" DESTDIR=
 
+dist:
+	rm -rf "$(TARGET)/dist"
+	@$(MAKE) install PREFIX="$(TARGET)/dist/tree" DESTDIR=
+	@tools/dist.sh "$(TARGET)/dist/tree" "$(TARGET)/dist"
+
 # Suites. The suite `x` is a rule `suite-x`. `$(call clients,x)` runs tests/x/main.rs, one test at a
 # time, since each starts ranks of its own.
 
@@ -146,6 +151,10 @@ suite-shmem: $(addprefix setup-,openmpi ompi5 mpich impi slurm languages shmem4p
 SUITES += device
 suite-device: setup-nvcc setup-openmpi stage
 	$(call clients,device)
+
+SUITES += install
+suite-install: $(addprefix setup-,aarch64 libfabric namespaces openmpi pkg-config) stage
+	$(call clients,install)
 
 test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
