@@ -2,7 +2,6 @@
 //!
 //! qemu-user runs it with this processor's memory ordering, so it proves nothing about barriers.
 
-use std::env;
 use std::path::Path;
 
 use halyard_tests::{Output, Run, cached, repository, skip};
@@ -18,19 +17,20 @@ fn cargo(arguments: &str) -> Output {
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc");
     cargo.env(
         "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER",
-        "qemu-aarch64 -L /usr/aarch64-linux-gnu",
+        format!("{} -L /usr/aarch64-linux-gnu", cached("qemu-user/usr/bin/qemu-aarch64").display()),
     );
     cargo.args(arguments.split(' ')).current_dir(repository("")).run_within(BUILD_TIME).succeeded()
 }
 
 #[test]
 fn everything_builds_and_the_backends_conform_under_qemu() {
-    if env::consts::ARCH != "x86_64" {
-        skip!("the cross compiler is for x86-64");
+    if !cached("aarch64").exists() {
+        skip!("the cross compiler is set up only on x86-64 with Debian or Ubuntu");
     }
     let built = cargo("build --locked");
     assert!(!built.stderr.contains("warning"), "{built}");
-    let output = cargo("test --locked -p halyard-tests --test unit backends::");
+    // qemu-user has no cross-memory attach.
+    let output = cargo("test --locked -p halyard-tests --test unit -- backends:: --skip get_reads");
     let passed = |backend| output.stdout.contains(&format!("test backends::{backend}::"));
     assert!(passed("loopback") && passed("shm_by_default"), "{output}");
 }

@@ -5,6 +5,7 @@
 # The guest has two rails, each a veth pair with a device at both ends: rxe0 and rxe1, rxe2 and rxe3.
 set -euo pipefail
 guest=${XDG_CACHE_HOME:-$HOME/.cache}/halyard/guest
+qemu=$guest/../qemu/usr
 [[ -e $guest/.recipe ]] || exec "$@"
 
 exchange=$(mktemp -d)
@@ -38,7 +39,8 @@ JOB
 
 : >"$exchange/output"
 # Qemu's own status says nothing about the job.
-timeout --foreground 900 qemu-system-x86_64 -accel tcg,thread=multi -cpu max -smp 2 -m 2048 \
+QEMU_MODULE_DIR=$qemu/lib/x86_64-linux-gnu/qemu timeout --foreground 900 "$qemu/bin/qemu-system-x86_64" \
+    -L "$qemu/share/qemu" -L "$qemu/share/seabios" -accel tcg,thread=multi -cpu max -smp 2 -m 2048 \
     -nic none -nodefaults -display none -serial "file:$exchange/console" -no-reboot \
     -kernel "$guest/kernel" -initrd "$guest/initramfs" \
     -append "console=ttyS0 quiet panic=-1 mitigations=off" \

@@ -25,7 +25,7 @@ need_apt() {
     ((EUID == 0)) || fail "Some packages are missing. Install them, then try again:" \
         "    sudo apt-get update && sudo apt-get install -y ${missing[*]}"
     apt-get -qq -o DPkg::Lock::Timeout=300 update
-    DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends \
+    DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends --no-remove \
         -o DPkg::Lock::Timeout=300 install "${missing[@]}"
 }
 
@@ -43,6 +43,29 @@ once() {
         "$@"
         echo "$recipe" >"$cache/$name/.recipe"
     ) 9>"$cache/.$name.lock"
+}
+
+# unpack_debs DIR PACKAGE...
+unpack_debs() {
+    local directory=$1 file
+    shift
+    mkdir -p "$directory"
+    cd "$directory"
+    apt-get -qq -o APT::Sandbox::User=root download "$@"
+    for file in *.deb; do
+        dpkg-deb -x "$file" . && rm "$file"
+    done
+}
+
+# need_unpacked NAME PACKAGE...: unpacks packages in $cache/NAME, and installs only the libraries that
+# the first needs. It is for those that would push another version off the system.
+need_unpacked() {
+    local name=$1 libraries
+    shift
+    [[ -e $cache/$name/.recipe ]] || ((EUID != 0)) || apt-get -qq -o DPkg::Lock::Timeout=300 update
+    mapfile -t libraries < <(apt-cache depends "$1" | sed -En 's/^ *Depends: (z?lib.*)/\1/p')
+    need_apt "${libraries[@]}"
+    once "$name" "$*" unpack_debs "$cache/$name" "$@"
 }
 
 # make_venv DIR REQUIREMENT...

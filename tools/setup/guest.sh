@@ -16,10 +16,8 @@ make_guest() {
     local guest=$cache/guest package version module
     apt-get -qq -o DPkg::Lock::Timeout=300 update 2>/dev/null || true
     package=$(kernel_package)
-    mkdir -p "$guest"/{unpacked,root/modules}
-    cd "$guest/unpacked"
-    apt-get -qq -o APT::Sandbox::User=root download "$package"
-    dpkg-deb -x ./*.deb .
+    mkdir -p "$guest/root/modules"
+    unpack_debs "$guest/unpacked" "$package"
     [[ -d lib ]] || ln -s usr/lib lib
     version=$(ls lib/modules)
     /sbin/depmod -b . "$version"
@@ -37,6 +35,7 @@ make_guest() {
 }
 
 [[ $(uname -m) == x86_64 && -e /etc/debian_version ]] || exit 0
-need_apt qemu-system-x86 busybox-static kmod xz-utils iproute2 ibverbs-providers binutils
+need_apt busybox-static kmod xz-utils iproute2 ibverbs-providers binutils
+need_unpacked qemu qemu-system-x86 qemu-system-common qemu-system-data seabios
 [[ -n $(kernel_package) ]] || exit 0
 once guest "a kernel with ${modules[*]}, and init $(cksum <"$init" | cut -d ' ' -f 1)" make_guest
