@@ -1,4 +1,4 @@
-// The benchmarks of bench.cuh on Halyard, and those of the proxy: bench direct | proxy | bare
+// The benchmarks of bench.cuh on Halyard, and those of the proxy: bench direct | masked | proxy | bare
 #include <cuda.h>
 
 #include "bench.cuh"
@@ -8,9 +8,8 @@ using namespace bench;
 
 namespace {
 
-// Kernels are compiled with every route, as they are by default.
-struct Link {
-    Context<> context;
+template <u32 Routes> struct LinkBy {
+    Context<Thread, Routes> context;
     Remote there, signal;
     Local here;
 
@@ -20,6 +19,10 @@ struct Link {
     __device__ void value_and_signal(Word to, Word value, Word count) const {
         context.put_value(there + 8 * to, value, there.pointer() ? set(signal, count) : increment(signal));
     }
+    __device__ void put_after_signal(Word at, Word from) const {
+        context.start_put(there + 8 * (at + 1), here + 8 * from, 8, set(there + 8 * at, 1), {Scope::System});
+    }
+    __device__ bool await_signal_at(Word at) const { return context.wait_signal(here + 8 * at, 1) == Status::Ok; }
     __device__ void value(Word to, Word value, const Options &options = {}) const {
         context.put_value(there + 8 * to, value, {}, options);
     }
@@ -35,23 +38,26 @@ struct Link {
     __device__ void quiet() const { context.quiet(); }
 };
 
-struct Net {
+template <u32 Routes> struct NetBy {
     int rank;
     Word *memory;
     Handle handle;
     Window window;
 
-    explicit Net(const Scene &s) : rank(s.rank), memory((Word *)s.window.local), handle(s.handle), window(s.window) {}
+    explicit NetBy(const Scene &s) : rank(s.rank), memory((Word *)s.window.local), handle(s.handle), window(s.window) {}
 
-    __device__ __forceinline__ Link link(u32 index) const {
-        const Context<> context(handle, index);
+    __device__ __forceinline__ LinkBy<Routes> link(u32 index) const {
+        const Context<Thread, Routes> context(handle, index);
         return {context, context.at(window, 1 - rank), context.signal_at(1 - rank, 0), local(window)};
     }
 };
 
+// With every route, as kernels are compiled by default.
+using Net = NetBy<ALL_ROUTES>;
+
 // The time ends before the quiet, and the ring has room for all.
 template <bool Exclusive> __global__ void issue(Net net, Word count) {
-    const Link link = net.link(0);
+    const auto link = net.link(0);
     Options options;
     options.exclusive = Exclusive;
     note(started);
@@ -62,10 +68,10 @@ template <bool Exclusive> __global__ void issue(Net net, Word count) {
 
 // No two words are adjacent, so the proxy cannot join them.
 __global__ void scatter(Net net, Word count) {
-    const Link link = net.link(blockIdx.x);
+    const auto link = net.link(blockIdx.x);
     note(started);
     for (Word i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-        link.value(HALF + 2 * i, payload(net.rank, 2 * i));
+        link.value(HALF + 2 * i + 1, payload(net.rank, 2 * i + 1));
     link.quiet();
     note(ended);
 }
@@ -136,12 +142,13 @@ void bare_figures(Rig &rig) {
 
 int main(int count, char **arguments) {
     const std::string which = count == 2 ? arguments[1] : "";
-    REQUIRE(which == "direct" || which == "proxy" || which == "bare");
+    REQUIRE(which == "direct" || which == "masked" || which == "proxy" || which == "bare");
     setenv("CUDA_MODULE_LOADING", "EAGER", 0);
     start_ranks(2, false, [&](Seat seat) {
         Rig rig(seat, which == "proxy" ? "HALYARD_DEVICE_ROUTES=proxy" : "HALYARD_DEVICE_ROUTES=direct");
         rig.allocate(BYTES);
         if (which == "direct") direct_figures(seat, Net(rig.scene));
+        if (which == "masked") direct_figures(seat, NetBy<DIRECT>(rig.scene));
         if (which == "proxy") proxy_figures(rig);
         if (which == "bare") bare_figures(rig);
         CALL(halyard_device_check(rig.communicator, nullptr));

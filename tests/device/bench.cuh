@@ -17,8 +17,8 @@ constexpr Word HALF = 8 << 20, BYTES = 2 * HALF * sizeof(Word);
 
 __host__ __device__ inline Word payload(int rank, Word index) { return (index + 1) * 0x9e3779b97f4a7c15 + rank; }
 
-static __global__ void prepare(Word *memory, int rank) {
-    for (Word i = blockIdx.x * blockDim.x + threadIdx.x; i < HALF; i += gridDim.x * blockDim.x)
+static __global__ void prepare(Word *memory, int rank, Word count) {
+    for (Word i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
         memory[i] = payload(rank, i), memory[HALF + i] = 0;
 }
 
@@ -26,7 +26,7 @@ static __device__ Word wrong_words, started, ended;
 
 static __global__ void verify(const Word *memory, int from, Word count, Word stride) {
     for (Word i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-        if (memory[HALF + i * stride] != payload(from, i * stride)) wrong_words = 1;
+        if (const Word at = (i + 1) * stride - 1; memory[HALF + at] != payload(from, at)) wrong_words = 1;
 }
 
 // Kernels note when their first thread began, and when their last one ended.
@@ -38,7 +38,7 @@ __device__ inline void note(Word &moment) {
 }
 
 // What a round trip sends, and how the other side sees it come.
-enum Trip { PUT_AND_SIGNAL, VALUE_AND_SIGNAL, VALUE_ALONE };
+enum Trip { PUT_AND_SIGNAL, VALUE_AND_SIGNAL, PUT_BESIDE_SIGNAL, VALUE_ALONE };
 constexpr Word WARM_TRIPS = 100;
 
 template <Trip Kind, class Net> __global__ void round_trips(Net net, Word count, Word signalled) {
@@ -46,6 +46,7 @@ template <Trip Kind, class Net> __global__ void round_trips(Net net, Word count,
     const auto send = [&](Word i) {
         if constexpr (Kind == PUT_AND_SIGNAL) link.put_and_signal(HALF + i, i, signalled + i + 1);
         if constexpr (Kind == VALUE_AND_SIGNAL) link.value_and_signal(HALF + i, payload(net.rank, i), signalled + i + 1);
+        if constexpr (Kind == PUT_BESIDE_SIGNAL) link.put_after_signal(HALF + 2 * i, 2 * i + 1);
         if constexpr (Kind == VALUE_ALONE) link.value(HALF + i, payload(net.rank, i));
     };
     for (Word i = 0; i < WARM_TRIPS + count; i++) {
@@ -53,6 +54,8 @@ template <Trip Kind, class Net> __global__ void round_trips(Net net, Word count,
         if (net.rank == 0) send(i);
         if constexpr (Kind == VALUE_ALONE) {
             if (!link.await_word(HALF + i)) return;
+        } else if constexpr (Kind == PUT_BESIDE_SIGNAL) {
+            if (!link.await_signal_at(HALF + 2 * i)) return;
         } else if (!link.await_signal(signalled + i + 1)) return;
         if (net.rank == 1) send(i);
     }
@@ -60,10 +63,13 @@ template <Trip Kind, class Net> __global__ void round_trips(Net net, Word count,
     link.quiet();
 }
 
+// So few words that their source stays in the nearest cache, and the calls are all that is timed.
+constexpr Word LAP = 1024;
+
 template <class Net> __global__ void warp_of_puts(Net net, Word count) {
     const auto link = net.link(0);
     note(started);
-    for (Word i = threadIdx.x; i < count; i += 32) link.start_put(HALF + i, i);
+    for (Word i = threadIdx.x; i < count; i += 32) link.start_put(HALF + i % LAP, i % LAP);
     link.quiet();
     note(ended);
 }
@@ -84,12 +90,12 @@ inline void settle() {
 }
 
 // Runs `launch` twice, and returns the microseconds that this rank's second kernel took. Rank 1 must
-// then have `count` words, `stride` apart.
+// then have the last word of each of `count` runs of `stride`.
 template <class Net, class Launch> double time(const Seat &seat, const Net &net, Word count, Word stride, Launch launch) {
     Word first = 0, last = 0, wrong = 0;
     for (int run = 0; run < 2; run++) {
         cudaMemcpyToSymbol(started, &(first = ~0ul), sizeof first);
-        prepare<<<256, 256>>>(net.memory, net.rank), settle(), seat.meet();
+        prepare<<<256, 256>>>(net.memory, net.rank, count * stride), settle(), seat.meet();
         launch(), settle(), seat.meet();
         if (net.rank == 1) verify<<<256, 256>>>(net.memory, 0, count, stride);
         cudaMemcpyFromSymbol(&wrong, wrong_words, sizeof wrong), settle();
@@ -106,9 +112,9 @@ inline void report(const Seat &seat, const char *name, double value) {
 
 // `signalled` is the signal's value so far.
 template <Trip Kind, class Net> double round_trip(const Seat &seat, const Net &net, Word count, Word &signalled) {
-    return time(seat, net, WARM_TRIPS + count, 1, [&] {
+    return time(seat, net, WARM_TRIPS + count, Kind == PUT_BESIDE_SIGNAL ? 2 : 1, [&] {
         round_trips<Kind><<<1, 1>>>(net, count, signalled);
-        if (Kind != VALUE_ALONE) signalled += WARM_TRIPS + count;
+        if (Kind <= VALUE_AND_SIGNAL) signalled += WARM_TRIPS + count;
     }) / count;
 }
 
@@ -123,7 +129,8 @@ template <class Net> void direct_figures(const Seat &seat, const Net &net) {
     Word signalled = 0;
     report(seat, "put_round_trip_us", round_trip<PUT_AND_SIGNAL>(seat, net, 10000, signalled));
     report(seat, "value_round_trip_us", round_trip<VALUE_AND_SIGNAL>(seat, net, 10000, signalled));
-    report(seat, "warp_puts_M/s", PUTS / time(seat, net, PUTS, 1, [&] {
+    report(seat, "pair_round_trip_us", round_trip<PUT_BESIDE_SIGNAL>(seat, net, 10000, signalled));
+    report(seat, "warp_puts_M/s", PUTS / time(seat, net, LAP, 1, [&] {
         if (net.rank == 0) warp_of_puts<<<1, 32>>>(net, PUTS);
     }));
     // Each library at the number of blocks that suits it.

@@ -9,7 +9,7 @@ use halyard_tests::{Mpi, Output, Run, Via, compile, halyard, require, standin};
 use program::{built, library_flags, pass, program};
 
 /// How many cases each program runs unless it is told which.
-const OPERATIONS: usize = 8;
+const OPERATIONS: usize = 9;
 const FAULTS: usize = 4;
 
 fn over_tcp(command: &mut Command) -> &mut Command {

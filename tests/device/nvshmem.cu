@@ -19,6 +19,10 @@ struct Net {
         nvshmem_fence();
         nvshmemx_signal_op(signal, count, NVSHMEM_SIGNAL_SET, 1 - rank);
     }
+    __device__ void put_after_signal(Word at, Word from) const {
+        nvshmem_ulong_put_signal_nbi(memory + at + 1, memory + from, 1, memory + at, 1, NVSHMEM_SIGNAL_SET, 1 - rank);
+    }
+    __device__ bool await_signal_at(Word at) const { return nvshmem_signal_wait_until(memory + at, NVSHMEM_CMP_GE, 1); }
     __device__ bool await_signal(Word count) const { return nvshmem_signal_wait_until(signal, NVSHMEM_CMP_GE, count); }
     __device__ void start_put(Word to, Word from) const { nvshmem_ulong_put_nbi(memory + to, memory + from, 1, 1 - rank); }
     __device__ void start_put_by_block(Word to, Word from, Word words) const {

@@ -103,6 +103,25 @@ KERNEL(Values) {
     OK(c.quiet());
 }
 
+// A word that lies just after its signal is there when that is seen, with no fence on a direct route.
+KERNEL(Pairs) {
+    const Remote there = c.at(s.window, s.next, id * 64);
+    const Local here = local(s.window, there.offset), source = here + 32;
+    Options options;
+    options.given = Scope::System;
+    HALYARD_ROLLED for (u64 round = 1; round <= (ON_GPU ? 200 : 20); round++) {
+        const u64 mine = mix(s.rank, id, round);
+        if (group.rank() == 0) *reinterpret_cast<u64 *>(source.pointer) = mine, fence(Scope::System);
+        OK(round % 2 ? c.put_value(there + 8, mine, set(there, round), options)
+                     : c.put(there + 8, source, 8, set(there, round), options));
+        OK(c.wait_signal(here, round, {s.previous}));
+        EXPECT(reinterpret_cast<u64 *>(here.pointer)[1] == mix(s.previous, id, round));
+        OK(c.signal(increment(c.signal_at(s.previous, id))));
+        OK(c.wait_next(id));
+    }
+    OK(c.quiet());
+}
+
 // Each operation in each form, on a word of the group's own, against a model.
 template <class T, class G> HALYARD_INLINE void follow_model(const Scene &s, const Context<G> &c, u32 id) {
     const u64 offset = id * 64 + (sizeof(T) == 4 ? 12 : 0);
@@ -263,6 +282,7 @@ int main(int count, char **arguments) {
         {"transfers", by_each_group<Transfers, GROUPS, AREAS>},
         {"registered", registered},
         {"values", by_each_group<Values, GROUPS, 4096>},
+        {"pairs", by_each_group<Pairs, GROUPS, 4096>},
         {"atomics", by_each_group<Atomics, GROUPS, 4096>},
         {"tickets", tickets},
         {"signals", by_each_group<Signals, 1, 8>},

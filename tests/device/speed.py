@@ -11,6 +11,7 @@ from statistics import median
 # Each is a command, its settings, and the peer that it is compared with.
 RUNS: dict[str, tuple[str, dict[str, str], str]] = {
     "direct": ("./bench direct", {}, "NVSHMEM"),
+    "direct only": ("./bench masked", {}, "NVSHMEM"),
     "system scope": ("./bench direct", {"HALYARD_DEVICE_SYSTEM_SCOPE": "yes"}, "NVSHMEM"),
     "proxy": ("./bench proxy", {}, "bare"),
     "bare": ("./bench bare", {}, ""),

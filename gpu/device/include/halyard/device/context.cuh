@@ -52,16 +52,14 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     template <class T>
     HALYARD_INLINE Status put_value(const Remote &to, T value, const Signal &signal = {},
                                     const Options &options = {}) const {
-        if (!admits(to, sizeof(T), sizeof(T))) return refuse(to, sizeof(T));
-        if (Status status = check(to.rank, signal, options); status != Status::Ok) return status;
+        const bool placed = admits(to, sizeof(T), sizeof(T));
+        if (!detail::usually(placed, admits(to.rank, signal), admits(options)))
+            return placed ? check(to.rank, signal, options) : refuse(to, sizeof(T));
         return by_leader(options, [&] {
-            if (!is_direct(to.route)) {
-                return queued([&](auto queue) {
-                    return queue.store(to, detail::to_bits(value), sizeof(T), signal, options);
-                });
-            }
-            store_relaxed(reinterpret_cast<T *>(to.base + to.offset), value, Scope::System);
-            return conclude(signal, options, Scope::Thread);
+            if (is_direct(to.route)) return store_direct(to, value, signal, options);
+            return queued([&](auto queue) {
+                return queue.store(to, detail::to_bits(value), sizeof(T), signal, options);
+            });
         });
     }
 
@@ -262,7 +260,15 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     }
 
     HALYARD_INLINE bool admits(const Remote &at, u64 bytes, u32 alignment = 1) const {
-        return is_usable() && (at.route & Routes) && at.holds(bytes) && at.offset % alignment == 0;
+        return detail::usually(is_usable(), (at.route & Routes) != 0, at.holds(bytes), at.offset % alignment == 0);
+    }
+
+    HALYARD_INLINE bool admits(int rank, const Signal &signal) const {
+        return signal.kind == Signal::None || detail::usually(admits(signal.word, 8, 8), signal.word.rank == rank);
+    }
+
+    HALYARD_INLINE bool admits(const Options &options) const {
+        return options.counter == NO_COUNTER || u32(options.counter) < handle_.counters;
     }
 
     template <class T> HALYARD_INLINE bool admits_atomic(Atomic operation, const Remote &word) const {
@@ -275,9 +281,8 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     }
 
     HALYARD_INLINE Status check(int rank, const Signal &signal, const Options &options) const {
-        if (signal.kind != Signal::None && (!admits(signal.word, 8, 8) || signal.word.rank != rank))
-            return refuse(signal.word, 8);
-        if (options.counter != NO_COUNTER && u32(options.counter) >= handle_.counters)
+        if (!admits(rank, signal)) return refuse(signal.word, 8);
+        if (!admits(options))
             return refuse(HALYARD_DEVICE_COUNTER, handle_.rank, 0, options.counter, 0, handle_.counters);
         return Status::Ok;
     }
@@ -329,13 +334,39 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
         return by_leader({}, [&] { return conclude(signal, options, Scope::Thread); });
     }
 
+    // Whether one indivisible store can set a signal and the word after it. That needs no fence,
+    // unless earlier writes have yet to be released.
+    HALYARD_INLINE bool are_a_pair(const Signal &signal, const Remote &to, const Options &options) const {
+        const Remote &word = signal.word;
+        return options.given >= scope() && signal.kind == Signal::Set &&
+               detail::usually(word.atomic_route == DIRECT, word.window == to.window, word.offset % 16 == 0,
+                               word.offset + 8 == to.offset);
+    }
+
+    template <class T>
+    HALYARD_INLINE Status store_direct(const Remote &to, T value, const Signal &signal, const Options &options) const {
+        char *place = to.base + to.offset;
+        if (sizeof(T) == 8 && are_a_pair(signal, to, options)) {
+            detail::publish(reinterpret_cast<halyard_device_slot *>(place - 8), signal.value, detail::to_bits(value));
+            return conclude({}, options, Scope::Thread);
+        }
+        store_relaxed(reinterpret_cast<T *>(place), value, Scope::System);
+        return conclude(signal, options, Scope::Thread);
+    }
+
     template <bool Blocks>
     HALYARD_INLINE Status put_as(const Remote &to, const Local &from, u64 bytes, const Signal &signal,
                                  const Options &options) const {
+        const bool direct = detail::usually(is_direct(to.route), admits(to, bytes), from.holds(bytes),
+                                            admits(to.rank, signal), admits(options));
+        if (detail::usually(direct, bytes == 8, (to.offset | from.offset) % 8 == 0)) {
+            const auto *word = reinterpret_cast<const detail::Word *>(from.pointer);
+            return by_leader(options, [&] { return store_direct(to, u64(*word), signal, options); });
+        }
+        if (direct) return copy_direct(to.base + to.offset, from.pointer, bytes, signal, options);
         if (!admits(to, bytes)) return refuse(to, bytes);
         if (!from.holds(bytes)) return refuse(from, bytes);
         if (Status status = check(to.rank, signal, options); status != Status::Ok) return status;
-        if (is_direct(to.route)) return copy_direct(to.base + to.offset, from.pointer, bytes, signal, options);
         return by_leader(options, [&] {
             return queued([&](auto queue) {
                 const Status status = queue.put(to, from, bytes, signal, options);

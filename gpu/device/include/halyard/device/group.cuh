@@ -117,7 +117,7 @@ template <class Group> HALYARD_INLINE void copy(Group group, void *to, const voi
     char *into = static_cast<char *>(to);
     const char *source = static_cast<const char *>(from);
     const u64 skew = reinterpret_cast<u64>(to) ^ reinterpret_cast<u64>(from);
-    if (bytes <= 32 && (reinterpret_cast<u64>(to) | skew | bytes) % 8 == 0) {
+    if (bytes <= 32 && detail::usually((reinterpret_cast<u64>(to) | skew | bytes) % 8 == 0)) {
         for (u32 at = group.rank(); at < bytes / 8; at += group.size())
             static_cast<detail::Word *>(to)[at] = static_cast<const detail::Word *>(from)[at];
     } else if (skew % 16 == 0) detail::copy_as<detail::Vector>(group, into, source, bytes);

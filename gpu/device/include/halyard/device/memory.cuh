@@ -35,6 +35,11 @@ template <class T> struct Identity { using Type = T; };
 // Keeps an argument out of template deduction, so that a literal can stand for any width.
 template <class T> using Same = typename Identity<T>::Type;
 
+// Whether all hold, as they usually do. It is one branch, where each costs a lone thread tens of cycles.
+template <class... Bool> HALYARD_INLINE bool usually(Bool... conditions) {
+    return __builtin_expect((u32(conditions) & ...), 1);
+}
+
 template <class T> HALYARD_INLINE u64 to_bits(T value) {
     static_assert(sizeof(T) <= 8 && (sizeof(T) & (sizeof(T) - 1)) == 0, "1, 2, 4 or 8 bytes");
     u64 bits = 0;

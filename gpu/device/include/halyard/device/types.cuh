@@ -35,7 +35,7 @@ struct Local {
     HALYARD_INLINE Local operator+(u64 bytes) const {
         return {pointer + bytes, offset + bytes, size, window};
     }
-    HALYARD_INLINE bool holds(u64 bytes) const { return offset <= size && bytes <= size - offset; }
+    HALYARD_INLINE bool holds(u64 bytes) const { return detail::usually(bytes <= size, offset <= size - bytes); }
 };
 
 HALYARD_INLINE Local local(const Window &window, u64 offset = 0) {
@@ -54,7 +54,7 @@ struct Remote {
     HALYARD_INLINE Remote operator+(u64 bytes) const {
         return {base, offset + bytes, size, window, rank, route, atomic_route};
     }
-    HALYARD_INLINE bool holds(u64 bytes) const { return offset <= size && bytes <= size - offset; }
+    HALYARD_INLINE bool holds(u64 bytes) const { return detail::usually(bytes <= size, offset <= size - bytes); }
     // For the caller's own loads and stores. It is null unless the route is direct.
     template <class T = char> HALYARD_INLINE T *pointer() const {
         return route == DIRECT ? reinterpret_cast<T *>(base + offset) : nullptr;
