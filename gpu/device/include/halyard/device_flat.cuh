@@ -74,13 +74,16 @@ template <class T, class Call> HALYARD_INLINE T fetched(Call call) {
 // Each row is a name, the result, the call, and the parameters after the handle and the context.
 HALYARD_FLAT(pointer, char *, REMOTE.pointer(), REMOTE_)
 HALYARD_FLAT(is_lost, u32, c.is_lost(rank), int rank)
-HALYARD_FLAT(put, u32, c.put(REMOTE, LOCAL, bytes, SIGNAL, OPTIONS), REMOTE_, LOCAL_, u64 bytes, SIGNAL_, OPTIONS_)
-HALYARD_FLAT(start_put, u32, c.start_put(REMOTE, LOCAL, bytes, SIGNAL, OPTIONS), REMOTE_, LOCAL_, u64 bytes, SIGNAL_, OPTIONS_)
+HALYARD_FLAT(put, u32, c.put(REMOTE, LOCAL, bytes, SIGNAL, OPTIONS),
+             REMOTE_, LOCAL_, u64 bytes, SIGNAL_, OPTIONS_)
+HALYARD_FLAT(start_put, u32, c.start_put(REMOTE, LOCAL, bytes, SIGNAL, OPTIONS),
+             REMOTE_, LOCAL_, u64 bytes, SIGNAL_, OPTIONS_)
 HALYARD_FLAT(get, u32, c.get(LOCAL, REMOTE, bytes, OPTIONS), LOCAL_, REMOTE_, u64 bytes, OPTIONS_)
 HALYARD_FLAT(start_get, u32, c.start_get(LOCAL, REMOTE, bytes, OPTIONS), LOCAL_, REMOTE_, u64 bytes, OPTIONS_)
 
 #define HALYARD_FLAT_VALUES(bits, T)                                                               \
-    HALYARD_FLAT(put_value##bits, u32, c.put_value(REMOTE, value, SIGNAL, OPTIONS), REMOTE_, T value, SIGNAL_, OPTIONS_) \
+    HALYARD_FLAT(put_value##bits, u32, c.put_value(REMOTE, value, SIGNAL, OPTIONS),                \
+                 REMOTE_, T value, SIGNAL_, OPTIONS_)                                              \
     HALYARD_FLAT(get_value##bits, T, fetched<T>([&](T &found) { c.get_value(REMOTE, found); }), REMOTE_)
 #define HALYARD_FLAT_ATOMICS(bits, T)                                                              \
     HALYARD_FLAT(atomic##bits, u32, c.atomic(Atomic(operation), REMOTE, value, expected, OPTIONS), \

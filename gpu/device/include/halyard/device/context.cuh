@@ -260,7 +260,8 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     }
 
     HALYARD_INLINE bool admits(const Remote &at, u64 bytes, u32 alignment = 1) const {
-        return detail::usually(is_usable(), (at.route & Routes) != 0, at.holds(bytes), at.offset % alignment == 0);
+        return detail::usually(detail::fits(at.offset, bytes, at.size, is_usable() && (at.route & Routes)),
+                               at.offset % alignment == 0);
     }
 
     HALYARD_INLINE bool admits(int rank, const Signal &signal) const {
@@ -357,8 +358,8 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     template <bool Blocks>
     HALYARD_INLINE Status put_as(const Remote &to, const Local &from, u64 bytes, const Signal &signal,
                                  const Options &options) const {
-        const bool direct = detail::usually(is_direct(to.route), admits(to, bytes), from.holds(bytes),
-                                            admits(to.rank, signal), admits(options));
+        const bool direct = detail::usually(detail::fits(to.offset, bytes, to.size, is_usable() && is_direct(to.route)),
+                                            from.holds(bytes), admits(to.rank, signal), admits(options));
         if (detail::usually(direct, bytes == 8, (to.offset | from.offset) % 8 == 0)) {
             const auto *word = reinterpret_cast<const detail::Word *>(from.pointer);
             return by_leader(options, [&] { return store_direct(to, u64(*word), signal, options); });

@@ -10,12 +10,14 @@
 #define HALYARD_INLINE __device__ __forceinline__
 #define HALYARD_COLD __device__ __noinline__ inline
 #define HALYARD_ROLLED _Pragma("unroll 1")
+#define HALYARD_HIDE(word) asm("" : "+l"(word))
 #else
 #include <sched.h>
 #include <time.h>
 #define HALYARD_INLINE inline
 #define HALYARD_COLD __attribute__((cold)) inline
 #define HALYARD_ROLLED
+#define HALYARD_HIDE(word) (void)word
 #endif
 
 namespace halyard::device {

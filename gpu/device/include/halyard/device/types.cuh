@@ -26,6 +26,18 @@ constexpr u32 ALL_ROUTES = DIRECT | PROXY | MLX5;
 constexpr int ANY_RANK = -1;
 constexpr int NO_COUNTER = -1;
 
+namespace detail {
+
+// Whether `bytes` at `offset` lie within `size`, and the place is `open`.
+HALYARD_INLINE bool fits(u64 offset, u64 bytes, u64 size, bool open = true) {
+    u64 offsets = open && bytes <= size ? size - bytes + 1 : 0;
+    // Hidden from the optimiser, this moves out of a loop whole, and leaves one comparison behind.
+    HALYARD_HIDE(offsets);
+    return offset < offsets;
+}
+
+} // namespace detail
+
 // A place in this rank's part of a window.
 struct Local {
     char *pointer;
@@ -35,7 +47,7 @@ struct Local {
     HALYARD_INLINE Local operator+(u64 bytes) const {
         return {pointer + bytes, offset + bytes, size, window};
     }
-    HALYARD_INLINE bool holds(u64 bytes) const { return detail::usually(bytes <= size, offset <= size - bytes); }
+    HALYARD_INLINE bool holds(u64 bytes) const { return detail::fits(offset, bytes, size); }
 };
 
 HALYARD_INLINE Local local(const Window &window, u64 offset = 0) {
@@ -54,7 +66,7 @@ struct Remote {
     HALYARD_INLINE Remote operator+(u64 bytes) const {
         return {base, offset + bytes, size, window, rank, route, atomic_route};
     }
-    HALYARD_INLINE bool holds(u64 bytes) const { return detail::usually(bytes <= size, offset <= size - bytes); }
+    HALYARD_INLINE bool holds(u64 bytes) const { return detail::fits(offset, bytes, size); }
     // For the caller's own loads and stores. It is null unless the route is direct.
     template <class T = char> HALYARD_INLINE T *pointer() const {
         return route == DIRECT ? reinterpret_cast<T *>(base + offset) : nullptr;
