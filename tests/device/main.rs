@@ -150,6 +150,12 @@ fn refused_mapping_falls_to_the_proxy_and_says_why() {
 }
 
 #[test]
+fn processes_that_share_a_gpu_without_mps_are_warned() {
+    let output = on_gpus(&[("STANDIN_MPS", "0")]).succeeded();
+    assert_eq!(output.stderr.matches("share a GPU without MPS").count(), 2, "{output}");
+}
+
+#[test]
 fn failed_allocation_names_the_drivers_call() {
     on_gpus(&[("STANDIN_FAIL", "cuMemAlloc_v2")]).failed_with("cuMemAlloc_v2 gave");
 }

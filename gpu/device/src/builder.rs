@@ -127,6 +127,14 @@ impl Builder {
         let (gpu, allowed) = others.agree(self.prepare(&settings, place))?;
         let _current = gpu.as_ref().map(|gpu| gpu.enter()).transpose()?;
         let cards = Card::swap(&others, &plan, gpu.as_deref(), allowed, &settings)?;
+        if gpu.as_ref().is_some_and(|gpu| !gpu.under_mps())
+            && cards.iter().any(|card| card.is_rival_of(&cards[rank]))
+        {
+            halyard_config::warn_once!(
+                "processes share a GPU without MPS, so their kernels run by turns and each exchange \
+                 takes milliseconds; start nvidia-cuda-mps-control -d, or give each its own GPU"
+            );
+        }
         let neighbours = Neighbours { gpu: gpu.clone(), domain, peers, ranks: others };
         let (home, refusals) = neighbours.draft(plan.bytes(), Placement::Gpu, |other| {
             hosts[other] == hosts[rank] && cards[rank].may_map(&cards[other], gpu.as_deref())
@@ -250,6 +258,7 @@ struct Card {
     processor: String,
     allowed: u32,
     system_scope: bool,
+    process: String,
 }
 
 impl Card {
@@ -268,14 +277,15 @@ impl Card {
              {VERSION}"
         );
         let (processor, scope) = (gpu.map_or("cpu", Gpu::uuid), settings.device_system_scope);
-        let mine = format!("{shape}\n{processor}\n{allowed}\n{scope}");
+        let mine = format!("{shape}\n{processor}\n{allowed}\n{scope}\n{}", std::process::id());
         let read = |(rank, bytes): (usize, Vec<u8>)| {
             let text = String::from_utf8_lossy(&bytes);
             match text.lines().collect::<Vec<_>>()[..] {
-                [theirs, processor, allowed, scope] if theirs == shape => Ok(Self {
+                [theirs, processor, allowed, scope, process] if theirs == shape => Ok(Self {
                     processor: processor.into(),
                     allowed: allowed.parse().unwrap_or(0),
                     system_scope: scope == "true",
+                    process: process.into(),
                 }),
                 _ => {
                     let theirs = text.lines().next().unwrap_or_default();
@@ -284,6 +294,10 @@ impl Card {
             }
         };
         ranks.all_gather(mine.as_bytes())?.into_iter().enumerate().map(read).collect()
+    }
+
+    fn is_rival_of(&self, other: &Self) -> bool {
+        self.processor == other.processor && self.process != other.process
     }
 
     fn may_map(&self, other: &Self, gpu: Option<&Gpu>) -> bool {

@@ -72,6 +72,10 @@ impl Gpu {
         &self.uuid
     }
 
+    pub fn under_mps(&self) -> bool {
+        self.device.under_mps()
+    }
+
     pub fn enter(&self) -> Result<Entered> {
         self.context.enter()
     }
