@@ -22,7 +22,9 @@ template <u32 Routes> struct LinkBy {
     __device__ void put_after_signal(Word at, Word from) const {
         context.start_put(there + 8 * (at + 1), here + 8 * from, 8, set(there + 8 * at, 1), {Scope::System});
     }
-    __device__ bool await_signal_at(Word at) const { return context.wait_signal(here + 8 * at, 1) == Status::Ok; }
+    __device__ bool await_signal_at(Word at) const {
+        return context.wait_signal(here + 8 * at, 1) == Status::Ok;
+    }
     __device__ void value(Word to, Word value, const Options &options = {}) const {
         context.put_value(there + 8 * to, value, {}, options);
     }
@@ -31,7 +33,9 @@ template <u32 Routes> struct LinkBy {
         const Word *word = reinterpret_cast<Word *>(here.pointer) + at;
         return context.wait_until([&] { return load_relaxed(word, Scope::System) != 0; }) == Status::Ok;
     }
-    __device__ void start_put(Word to, Word from) const { context.start_put(there + 8 * to, here + 8 * from, 8); }
+    __device__ void start_put(Word to, Word from) const {
+        context.start_put(there + 8 * to, here + 8 * from, 8);
+    }
     __device__ void start_put_by_block(Word to, Word from, Word words) const {
         context.with(Block()).start_put(there + 8 * to, here + 8 * from, 8 * words);
     }
@@ -44,7 +48,8 @@ template <u32 Routes> struct NetBy {
     Handle handle;
     Window window;
 
-    explicit NetBy(const Scene &s) : rank(s.rank), memory((Word *)s.window.local), handle(s.handle), window(s.window) {}
+    explicit NetBy(const Scene &s)
+        : rank(s.rank), memory((Word *)s.window.local), handle(s.handle), window(s.window) {}
 
     __device__ __forceinline__ LinkBy<Routes> link(u32 index) const {
         const Context<Thread, Routes> context(handle, index);
@@ -86,12 +91,21 @@ void proxy_figures(Rig &rig) {
     report(seat, "round_trip_us", round_trip<VALUE_ALONE>(seat, net, 2000, signalled));
     report(seat, "signal_round_trip_us", round_trip<VALUE_AND_SIGNAL>(seat, net, 2000, signalled));
     constexpr Word ISSUED = 4096;
-    report(seat, "issue_us", time(seat, net, ISSUED, 1, [&] { if (net.rank == 0) issue<false><<<1, 1>>>(net, ISSUED); }) / ISSUED);
-    report(seat, "exclusive_issue_us", time(seat, net, ISSUED, 1, [&] { if (net.rank == 0) issue<true><<<1, 1>>>(net, ISSUED); }) / ISSUED);
+    const auto issuing = [&](void (*kernel)(Net, Word)) {
+        return time(seat, net, ISSUED, 1, [&] { if (net.rank == 0) kernel<<<1, 1>>>(net, ISSUED); }) / ISSUED;
+    };
+    report(seat, "issue_us", issuing(issue<false>));
+    report(seat, "exclusive_issue_us", issuing(issue<true>));
     report(seat, "gpu_puts_M/s", rate(net, 1 << 15));
     report(seat, "long_put_GB/s", bandwidth(seat, net, 4, 1));
     rig.allocate(BYTES, HALYARD_IN_HOST);
     report(seat, "host_puts_M/s", rate(Net(rig.scene), 1 << 21));
+}
+
+template <class Ready> __device__ bool poll(Ready ready) {
+    for (u32 polls = 0; polls < 1 << 24; polls++)
+        if (ready()) return true;
+    return false;
 }
 
 // The yardstick of the proxy's round trip. A kernel writes a descriptor, a doorbell record and a
@@ -109,14 +123,32 @@ struct Bare {
         mailbox->doorbell = to;
     }
     __device__ bool await_word(Word at) const {
-        for (u32 polls = 0; polls < 1 << 24; polls++)
-            if (load_relaxed(memory + at, Scope::System)) return true;
-        return false;
+        return poll([&] { return load_relaxed(memory + at, Scope::System) != 0; });
     }
     __device__ void quiet() const {}
 };
 
-__global__ void find_peer(Net net, Bare::Mailbox *into) { into->to = Word(net.link(0).there.pointer()); }
+// The floor of a direct round trip: a store, a release of the signal, and a loop of acquires.
+struct Plain {
+    int rank;
+    Word *memory, *theirs, *signal, *their_signal;
+
+    __device__ Plain link(int) const { return *this; }
+    __device__ void put_and_signal(Word to, Word from, Word count) const {
+        theirs[to] = memory[from], store_release(their_signal, count, Scope::Gpu);
+    }
+    __device__ bool await_signal(Word count) const {
+        return poll([&] { return load_acquire(signal, Scope::Gpu) >= count; });
+    }
+    __device__ void quiet() const {}
+};
+
+__device__ Plain found;
+__global__ void find(Net net) {
+    const auto link = net.link(0);
+    found = {net.rank, net.memory, link.there.pointer<Word>(), &net.handle.cells->direct,
+             link.signal.pointer<Word>()};
+}
 
 void bare_figures(Rig &rig) {
     const Net net(rig.scene);
@@ -124,16 +156,20 @@ void bare_figures(Rig &rig) {
     decltype(&cuStreamWriteValue64) write;
     CUDA(cudaGetDriverEntryPointByVersion("cuStreamWriteValue64", (void **)&write, 12000, cudaEnableDefault));
     CUDA(cudaHostAlloc((void **)&bare.mailbox, sizeof *bare.mailbox, cudaHostAllocMapped));
-    find_peer<<<1, 1>>>(net, bare.mailbox), settle();
+    Plain plain;
+    find<<<1, 1>>>(net), settle();
+    CUDA(cudaMemcpyFromSymbol(&plain, found, sizeof plain));
+    Word signalled = 0;
+    report(rig.seat, "put_round_trip_us", round_trip<PUT_AND_SIGNAL>(rig.seat, plain, 10000, signalled));
+
     std::atomic<bool> done = false;
-    std::thread engine([&, peer = bare.mailbox->to, seen = bare.mailbox->doorbell]() mutable {
+    std::thread engine([&, peer = Word(plain.theirs), seen = bare.mailbox->doorbell]() mutable {
         for (CUDA(cudaSetDevice(0)); !done;) {
             if (bare.mailbox->doorbell == seen) continue;
             seen = bare.mailbox->doorbell;
             REQUIRE(write(rig.stream, peer + 8 * bare.mailbox->to, bare.mailbox->value, 0) == CUDA_SUCCESS);
         }
     });
-    Word signalled = 0;
     report(rig.seat, "round_trip_us", round_trip<VALUE_ALONE>(rig.seat, bare, 2000, signalled));
     done = true, engine.join();
 }

@@ -15,7 +15,9 @@ using Word = unsigned long;
 // The memory is a source and then an inbox, each of this many words.
 constexpr Word HALF = 8 << 20, BYTES = 2 * HALF * sizeof(Word);
 
-__host__ __device__ inline Word payload(int rank, Word index) { return (index + 1) * 0x9e3779b97f4a7c15 + rank; }
+__host__ __device__ inline Word payload(int rank, Word index) {
+    return (index + 1) * 0x9e3779b97f4a7c15 + rank;
+}
 
 static __global__ void prepare(Word *memory, int rank, Word count) {
     for (Word i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
@@ -45,7 +47,8 @@ template <Trip Kind, class Net> __global__ void round_trips(Net net, Word count,
     const auto link = net.link(0);
     const auto send = [&](Word i) {
         if constexpr (Kind == PUT_AND_SIGNAL) link.put_and_signal(HALF + i, i, signalled + i + 1);
-        if constexpr (Kind == VALUE_AND_SIGNAL) link.value_and_signal(HALF + i, payload(net.rank, i), signalled + i + 1);
+        if constexpr (Kind == VALUE_AND_SIGNAL)
+            link.value_and_signal(HALF + i, payload(net.rank, i), signalled + i + 1);
         if constexpr (Kind == PUT_BESIDE_SIGNAL) link.put_after_signal(HALF + 2 * i, 2 * i + 1);
         if constexpr (Kind == VALUE_ALONE) link.value(HALF + i, payload(net.rank, i));
     };
@@ -91,7 +94,8 @@ inline void settle() {
 
 // Runs `launch` twice, and returns the microseconds that this rank's second kernel took. Rank 1 must
 // then have the last word of each of `count` runs of `stride`.
-template <class Net, class Launch> double time(const Seat &seat, const Net &net, Word count, Word stride, Launch launch) {
+template <class Net, class Launch>
+double time(const Seat &seat, const Net &net, Word count, Word stride, Launch launch) {
     Word first = 0, last = 0, wrong = 0;
     for (int run = 0; run < 2; run++) {
         cudaMemcpyToSymbol(started, &(first = ~0ul), sizeof first);
@@ -111,7 +115,8 @@ inline void report(const Seat &seat, const char *name, double value) {
 }
 
 // `signalled` is the signal's value so far.
-template <Trip Kind, class Net> double round_trip(const Seat &seat, const Net &net, Word count, Word &signalled) {
+template <Trip Kind, class Net>
+double round_trip(const Seat &seat, const Net &net, Word count, Word &signalled) {
     return time(seat, net, WARM_TRIPS + count, Kind == PUT_BESIDE_SIGNAL ? 2 : 1, [&] {
         round_trips<Kind><<<1, 1>>>(net, count, signalled);
         if (Kind <= VALUE_AND_SIGNAL) signalled += WARM_TRIPS + count;

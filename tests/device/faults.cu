@@ -72,13 +72,16 @@ void aborted(Rig &rig) {
     rig.clean_up();
 }
 
+// `argument` picks the mistake, as `bad_arguments` lists them.
 KERNEL(Misuse) {
     const u64 n = s.argument;
     Handle handle = s.handle;
     handle.version += n == 0;
     const Context<G> context(handle, n == 1 ? handle.contexts : 0, group);
-    const Remote to = c.at(s.window, n == 2 ? s.ranks : n == 3 ? -1 : s.next, n == 4 ? SIZE - 7 : n == 5 ? ~0ul - 3 : 0);
-    const Signal signal = increment(n == 7 ? to + 12 : c.signal_at(n == 8 ? s.rank : s.next, n == 9 ? handle.signals : 0));
+    const int rank = n == 2 ? s.ranks : n == 3 ? -1 : s.next;
+    const Remote to = c.at(s.window, rank, n == 4 ? SIZE - 7 : n == 5 ? ~0ul - 3 : 0);
+    const Signal signal = increment(
+        n == 7 ? to + 12 : c.signal_at(n == 8 ? s.rank : s.next, n == 9 ? handle.signals : 0));
     Options options;
     options.counter = n == 10 ? handle.counters : 0;
     const Local from = local(s.window, n == 6 ? SIZE - 4 : 8);
@@ -117,7 +120,8 @@ void bad_arguments(Rig &rig) {
         if (words[i]) expect_fault(rig, HALYARD_INVALID, words[i]);
     }
     rig.run<WithoutRoute>();
-    expect_fault(rig, HALYARD_UNREACHABLE, "lacks the route for an operation at " + rank_name(rig.scene.next));
+    expect_fault(rig, HALYARD_UNREACHABLE,
+                 "lacks the route for an operation at " + rank_name(rig.scene.next));
     rig.run<NothingCame>();
     rig.clean_up();
 }
@@ -133,7 +137,8 @@ void bad_host_calls(Rig &rig) {
     const bool first = rig.scene.rank == 0;
     Window window;
     Team team;
-    REFUSED(halyard_device_allocate(own, first ? 64 : 128, HALYARD_IN_GPU, &window), HALYARD_INVALID, "allocates");
+    REFUSED(halyard_device_allocate(own, first ? 64 : 128, HALYARD_IN_GPU, &window), HALYARD_INVALID,
+            "allocates");
     REFUSED(halyard_device_allocate(own, 0, HALYARD_IN_GPU, &window), HALYARD_INVALID, "from 1 byte");
     REFUSED(halyard_device_register(own, nullptr, 8, &window), HALYARD_INVALID, "cannot register");
     REFUSED(halyard_device_team(own, nullptr, 1, 1, rig.scene.ranks, &team), HALYARD_INVALID, "has no");
@@ -151,7 +156,8 @@ void bad_host_calls(Rig &rig) {
     REFUSED(halyard_device_open(&options, &second), HALYARD_INVALID, "9 signals");
     const char *settings[] = {first ? "HALYARD_DEVICE_ROUTES=drect" : nullptr, nullptr};
     options = rig.options(), options.settings = settings;
-    REFUSED(halyard_device_open(&options, &second), (first ? HALYARD_SETTING : HALYARD_UNREACHABLE), "no route \"drect\"");
+    REFUSED(halyard_device_open(&options, &second), (first ? HALYARD_SETTING : HALYARD_UNREACHABLE),
+            "no route \"drect\"");
 }
 
 // Rank 0 puts to the last rank until its queue is full.
@@ -188,7 +194,8 @@ KERNEL(Mourn) {
     const Remote there = c.at(s.window, last);
     u64 value;
     const Status status = c.get_value(there, value);
-    EXPECT(there.route == DIRECT ? status == Status::Ok : status == Status::PeerLost || status == Status::Failed);
+    EXPECT(there.route == DIRECT ? status == Status::Ok
+                                 : status == Status::PeerLost || status == Status::Failed);
     EXPECT(Context<G>(s.handle, 1, group).barrier(world(s.handle)) != Status::Ok);
 }
 

@@ -52,7 +52,8 @@ KERNEL(Crowd) {
     OK(c.put(there, out, PIECE));
     OK(c.fence());
     OK(c.get(back, there, PIECE));
-    for (u32 i = group.rank(); i < PIECE / 8; i += group.size()) EXPECT(words[PIECE / 8 + i] == mix(id, 0, i));
+    for (u32 i = group.rank(); i < PIECE / 8; i += group.size())
+        EXPECT(words[PIECE / 8 + i] == mix(id, 0, i));
     OK(c.fetch_atomic(earlier, Atomic::Add, there, 1));
     EXPECT(earlier == mix(id, 0, 0));
     OK(c.signal(increment(c.signal_at(0, 0))));

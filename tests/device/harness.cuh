@@ -22,7 +22,8 @@
 using namespace halyard::device;
 
 #define CALL(call) ((call) == HALYARD_OK ? (void)0 : FAIL("%s: %s", #call, halyard_device_last_error()))
-#define CUDA(call) ((call) == cudaSuccess ? (void)0 : FAIL("%s: %s", #call, cudaGetErrorString(cudaGetLastError())))
+#define CUDA(call)                                                                                     \
+    ((call) == cudaSuccess ? (void)0 : FAIL("%s: %s", #call, cudaGetErrorString(cudaGetLastError())))
 
 // What a kernel is given.
 struct Scene {
@@ -79,7 +80,9 @@ inline const bool WITH_DRIVER = standin_bytes;
 // The scene with addresses that the CPU can use.
 inline Scene for_cpu(Scene s) {
     const auto move = [](auto *&...pointers) {
-        const auto seen = [](auto *at) { return at && standin_bytes(at, 1) ? decltype(at)(standin_bytes(at, 1)) : at; };
+        const auto seen = [](auto *at) {
+            return at && standin_bytes(at, 1) ? decltype(at)(standin_bytes(at, 1)) : at;
+        };
         ((pointers = seen(pointers)), ...);
     };
     if (WITH_DRIVER) {

@@ -12,7 +12,8 @@ struct Net {
 
     __device__ Net link(int) const { return *this; }
     __device__ void put_and_signal(Word to, Word from, Word count) const {
-        nvshmem_ulong_put_signal_nbi(memory + to, memory + from, 1, signal, count, NVSHMEM_SIGNAL_SET, 1 - rank);
+        nvshmem_ulong_put_signal_nbi(memory + to, memory + from, 1, signal, count, NVSHMEM_SIGNAL_SET,
+                                     1 - rank);
     }
     __device__ void value_and_signal(Word to, Word value, Word count) const {
         nvshmem_ulong_p(memory + to, value, 1 - rank);
@@ -20,11 +21,18 @@ struct Net {
         nvshmemx_signal_op(signal, count, NVSHMEM_SIGNAL_SET, 1 - rank);
     }
     __device__ void put_after_signal(Word at, Word from) const {
-        nvshmem_ulong_put_signal_nbi(memory + at + 1, memory + from, 1, memory + at, 1, NVSHMEM_SIGNAL_SET, 1 - rank);
+        nvshmem_ulong_put_signal_nbi(memory + at + 1, memory + from, 1, memory + at, 1,
+                                     NVSHMEM_SIGNAL_SET, 1 - rank);
     }
-    __device__ bool await_signal_at(Word at) const { return nvshmem_signal_wait_until(memory + at, NVSHMEM_CMP_GE, 1); }
-    __device__ bool await_signal(Word count) const { return nvshmem_signal_wait_until(signal, NVSHMEM_CMP_GE, count); }
-    __device__ void start_put(Word to, Word from) const { nvshmem_ulong_put_nbi(memory + to, memory + from, 1, 1 - rank); }
+    __device__ bool await_signal_at(Word at) const {
+        return nvshmem_signal_wait_until(memory + at, NVSHMEM_CMP_GE, 1);
+    }
+    __device__ bool await_signal(Word count) const {
+        return nvshmem_signal_wait_until(signal, NVSHMEM_CMP_GE, count);
+    }
+    __device__ void start_put(Word to, Word from) const {
+        nvshmem_ulong_put_nbi(memory + to, memory + from, 1, 1 - rank);
+    }
     __device__ void start_put_by_block(Word to, Word from, Word words) const {
         nvshmemx_ulong_put_nbi_block(memory + to, memory + from, words, 1 - rank);
     }
@@ -34,7 +42,8 @@ struct Net {
 int main() {
     start_ranks(2, false, [](Seat seat) {
         cudaSetDevice(0);
-        nvshmemx_uniqueid_t ids[2] = {NVSHMEMX_UNIQUEID_INITIALIZER, NVSHMEMX_UNIQUEID_INITIALIZER}, own = ids[0];
+        nvshmemx_uniqueid_t ids[2] = {NVSHMEMX_UNIQUEID_INITIALIZER, NVSHMEMX_UNIQUEID_INITIALIZER},
+                            own = ids[0];
         if (seat.rank == 0) REQUIRE(nvshmemx_get_uniqueid(&own) == 0);
         Seat::all_gather(&seat, &own, ids, sizeof own);
         nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;

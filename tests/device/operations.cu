@@ -6,7 +6,9 @@ namespace {
 constexpr u32 GROUPS = 5;
 
 // The seed 0 stands for zeroes.
-HALYARD_INLINE char byte_at(u64 seed, u32 index) { return seed ? (seed + index) * 0x9e3779b97f4a7c15 >> 56 : 0; }
+HALYARD_INLINE char byte_at(u64 seed, u32 index) {
+    return seed ? (seed + index) * 0x9e3779b97f4a7c15 >> 56 : 0;
+}
 
 template <class G> HALYARD_INLINE void fill(G group, const Local &at, u32 bytes, u64 seed) {
     HALYARD_ROLLED for (u32 i = group.rank(); i < bytes; i += group.size()) at.pointer[i] = byte_at(seed, i);
@@ -15,7 +17,8 @@ template <class G> HALYARD_INLINE void fill(G group, const Local &at, u32 bytes,
 // Whether the bytes are those of `seed`, with nothing written just before or after them.
 template <class G> HALYARD_INLINE bool holds(G group, const Local &at, u32 bytes, u64 seed) {
     bool same = at.pointer[-1] == 0 && at.pointer[bytes] == 0;
-    HALYARD_ROLLED for (u32 i = group.rank(); i < bytes; i += group.size()) same &= at.pointer[i] == byte_at(seed, i);
+    HALYARD_ROLLED for (u32 i = group.rank(); i < bytes; i += group.size())
+        same &= at.pointer[i] == byte_at(seed, i);
     return same;
 }
 
@@ -41,7 +44,8 @@ KERNEL(Transfers) {
 
         fill(group, buffer, bytes, mix(s.rank, id, round));
         const Signal signal = increment(c.signal_at(s.next, arrived));
-        OK(way == 0 ? c.put(there, buffer, bytes, signal) : c.start_put(there, buffer, bytes, signal, options));
+        OK(way == 0 ? c.put(there, buffer, bytes, signal)
+                    : c.start_put(there, buffer, bytes, signal, options));
         if (way) OK(way == 1 ? c.flush() : c.wait_counter(id, ++counted));
         fill(group, buffer, bytes, 0);
         OK(c.wait_next(arrived, 1, {s.previous}));
@@ -54,7 +58,8 @@ KERNEL(Transfers) {
 
         HALYARD_ROLLED for (u32 step = fetched; step <= cleared; step++) {
             if (step == cleared) fill(group, inbox, bytes, 0), fill(group, buffer, bytes, 0);
-            OK(c.signal(increment(c.signal_at(step == fetched ? s.next : s.previous, step)), {Scope::Thread, Scope::System}));
+            OK(c.signal(increment(c.signal_at(step == fetched ? s.next : s.previous, step)),
+                        {Scope::Thread, Scope::System}));
             OK(c.wait_signal(step, round));
         }
     }
@@ -205,7 +210,8 @@ KERNEL(Barriers) {
             OK(c.put_value(c.at(s.window, member(team, i), 8 * (row + s.rank)), mix(s.rank, id, round)));
         OK(c.barrier(team));
         HALYARD_ROLLED for (int i = 0; i < team.size; i++)
-            EXPECT(static_cast<u64 *>(s.window.local)[row + member(team, i)] == mix(member(team, i), id, round));
+            EXPECT(static_cast<u64 *>(s.window.local)[row + member(team, i)] ==
+                   mix(member(team, i), id, round));
     }
     OK(c.quiet_all());
 }

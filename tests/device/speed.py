@@ -40,7 +40,8 @@ def main() -> int:
     for _round in range(int(sys.argv[1]) if len(sys.argv) > 1 else 5):
         for name, (command, settings, _peer) in list(RUNS.items()):
             words = ["timeout", "20", *command.split()]
-            ran = subprocess.run(words, env=os.environ | settings, stdout=subprocess.PIPE, text=True)
+            env = os.environ | settings
+            ran = subprocess.run(words, env=env, stdout=subprocess.PIPE, text=True, check=False)
             if ran.returncode:
                 print(f"{name} failed with status {ran.returncode}:\n{ran.stdout}")
                 failed = True

@@ -16,7 +16,8 @@ __host__ __device__ float spread(float left, float own, float right) { return (l
 
 __global__ void simulate(Handle handle, Window rows) {
     const Context<Block> context(handle);
-    const int left = (handle.rank + handle.ranks - 1) % handle.ranks, right = (handle.rank + 1) % handle.ranks;
+    const int left = (handle.rank + handle.ranks - 1) % handle.ranks,
+              right = (handle.rank + 1) % handle.ranks;
     float *cells = static_cast<float *>(rows.local);
     const int own = threadIdx.x + 1;
     cells[own] = initial(handle.rank * CELLS + threadIdx.x);
@@ -49,9 +50,11 @@ int main() {
     std::vector<float> ring(total), next(total), found(2 * ROW);
     for (int i = 0; i < total; i++) ring[i] = initial(i);
     for (int step = 0; step < STEPS; step++, ring.swap(next))
-        for (int i = 0; i < total; i++) next[i] = spread(ring[(i + total - 1) % total], ring[i], ring[(i + 1) % total]);
+        for (int i = 0; i < total; i++)
+            next[i] = spread(ring[(i + total - 1) % total], ring[i], ring[(i + 1) % total]);
     check(cudaMemcpy(found.data(), rows.local, rows.size, cudaMemcpyDeviceToHost));
     for (int i = 0; i < CELLS; i++)
-        require(fabsf(found[STEPS % 2 * ROW + 1 + i] - ring[rank.handle.rank * CELLS + i]) < 1e-3, "a cell is wrong");
+        require(fabsf(found[STEPS % 2 * ROW + 1 + i] - ring[rank.handle.rank * CELLS + i]) < 1e-3,
+                "a cell is wrong");
     printf("rank %d: %d steps agree with the host's\n", rank.handle.rank, STEPS);
 }
