@@ -143,11 +143,9 @@ struct Plain {
     __device__ void quiet() const {}
 };
 
-__device__ Plain found;
-__global__ void find(Net net) {
-    const auto link = net.link(0);
-    found = {net.rank, net.memory, link.there.pointer<Word>(), &net.handle.cells->direct,
-             link.signal.pointer<Word>()};
+__device__ Word *found[2];
+__global__ void find_peer(Net net) {
+    found[0] = net.link(0).there.pointer<Word>(), found[1] = net.link(0).signal.pointer<Word>();
 }
 
 void bare_figures(Rig &rig) {
@@ -156,18 +154,19 @@ void bare_figures(Rig &rig) {
     decltype(&cuStreamWriteValue64) write;
     CUDA(cudaGetDriverEntryPointByVersion("cuStreamWriteValue64", (void **)&write, 12000, cudaEnableDefault));
     CUDA(cudaHostAlloc((void **)&bare.mailbox, sizeof *bare.mailbox, cudaHostAllocMapped));
-    Plain plain;
-    find<<<1, 1>>>(net), settle();
-    CUDA(cudaMemcpyFromSymbol(&plain, found, sizeof plain));
+    Word *peer[2];
+    find_peer<<<1, 1>>>(net), settle();
+    CUDA(cudaMemcpyFromSymbol(peer, found, sizeof peer));
+    const Plain plain = {net.rank, net.memory, peer[0], (Word *)net.handle.cells, peer[1]};
     Word signalled = 0;
     report(rig.seat, "put_round_trip_us", round_trip<PUT_AND_SIGNAL>(rig.seat, plain, 10000, signalled));
 
     std::atomic<bool> done = false;
-    std::thread engine([&, peer = Word(plain.theirs), seen = bare.mailbox->doorbell]() mutable {
+    std::thread engine([&, seen = bare.mailbox->doorbell]() mutable {
         for (CUDA(cudaSetDevice(0)); !done;) {
             if (bare.mailbox->doorbell == seen) continue;
             seen = bare.mailbox->doorbell;
-            REQUIRE(write(rig.stream, peer + 8 * bare.mailbox->to, bare.mailbox->value, 0) == CUDA_SUCCESS);
+            REQUIRE(write(rig.stream, Word(plain.theirs + bare.mailbox->to), bare.mailbox->value, 0) == CUDA_SUCCESS);
         }
     });
     report(rig.seat, "round_trip_us", round_trip<VALUE_ALONE>(rig.seat, bare, 2000, signalled));

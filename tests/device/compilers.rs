@@ -39,7 +39,13 @@ fn every_call_compiles_with_nvrtc_for_sm_90() {
     let libraries = cached("nvcc/cuda/lib");
     let flags = [standin::cuda_headers(), libraries.join("libnvrtc.so.13").display().to_string()];
     let mut nvrtc = Command::new(compile(Command::new("cc"), "tests/device/nvrtc.c", &flags));
-    nvrtc.args(["halyard/device_flat.cuh", "-arch=compute_90", "-Ofc=max", "-rdc=true"]);
+    nvrtc.args([
+        "halyard/device_flat.cuh",
+        "-arch=compute_90",
+        "-default-device",
+        "-Ofc=max",
+        "-rdc=true",
+    ]);
     nvrtc.arg(format!("-I{}", staged("include").display())).env("LD_LIBRARY_PATH", libraries);
     let output = nvrtc.run().succeeded();
     assert_eq!(output.stderr, "");

@@ -4,7 +4,8 @@
 // warp and a block: halyard_put_thread, halyard_put_warp, halyard_put_block. Handles, windows and
 // teams are pointers to copies in GPU memory. A call returns a status, such as HALYARD_DEVICE_OK.
 // One that fetches returns the value instead, or zero if it fails, which leaves a fault as usual.
-#pragma once
+#ifndef HALYARD_DEVICE_FLAT_CUH
+#define HALYARD_DEVICE_FLAT_CUH
 
 #include "device.cuh"
 
@@ -136,3 +137,5 @@ HALYARD_FLAT(barrier, u32, c.barrier(team ? *team : world(*handle), timeout_ns),
 #undef HALYARD_FLAT
 
 } // namespace halyard::device::flat
+
+#endif
