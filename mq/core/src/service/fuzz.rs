@@ -54,7 +54,7 @@ fn links_caller(right: u8, bytes: &[u8]) -> bool {
     let read = bytes.len() - nix::unistd::read(&arrival.line.socket, &mut unread).unwrap_or(0);
     let allowed = [size_of::<(Opening, Proof)>(), size_of::<Proof>(), size_of::<Hello>()];
     assert!(read <= allowed[usize::from(right)], "it read {read} bytes");
-    let Ok(hello) = heard else { return false };
+    let Ok(Some(hello)) = heard else { return false };
     assert!(right > 1, "a caller got in without the secret");
     let Ok(address) = Address::from_bytes(&hello.address) else { return false };
     assert!(address.listeners().count() < 8);
