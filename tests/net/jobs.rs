@@ -42,9 +42,11 @@ impl Cluster {
     fn options(mpi: Mpi) -> Vec<String> {
         let agent = repository("tests/net/agent.sh").display().to_string();
         let options = match mpi.is_open_mpi() {
+            // It would forward a SIGCONT to daemons that are still starting, and then exit with 0.
             true => {
                 "-n 4 --host near:2,far:2 --bind-to none --mca oob_tcp_if_include rail0 \
-                 --mca plm_rsh_no_tree_spawn 1 --mca plm_rsh_agent"
+                 --mca ess_base_forward_signals none --mca plm_rsh_no_tree_spawn 1 \
+                 --mca plm_rsh_agent"
             }
             false => "-n 4 -hosts near:2,far:2 -localhost 192.0.2.1 -launcher ssh -launcher-exec",
         };
