@@ -58,10 +58,15 @@ fn posters_wait_for_room_in_a_tiny_ring() {
 
 #[test]
 fn proxy_reaches_gpu_memory_by_copies_that_end_late() {
-    for (name, cases) in [("operations", OPERATIONS), ("faults", FAULTS)] {
-        let mut command = program(name, "proxy", "--fork 2 --route proxy");
-        command.env("LD_LIBRARY_PATH", standin::cuda()).env("LD_PRELOAD", "libcuda.so.1");
-        pass(&mut command, 2, cases);
+    // Each has its own deadline, since the stand-in is slow on a loaded machine.
+    let operations = "transfers registered values tickets signals barriers flood";
+    let faults = "silent_peer aborted bad_host_calls";
+    for (name, cases) in [("operations", operations), ("faults", faults), ("flat", "thread")] {
+        for case in cases.split(' ') {
+            let mut command = program(name, "proxy", &format!("--fork 2 --route proxy {case}"));
+            command.env("LD_LIBRARY_PATH", standin::cuda()).env("LD_PRELOAD", "libcuda.so.1");
+            pass(&mut command, 2, 1);
+        }
     }
 }
 
