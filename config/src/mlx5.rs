@@ -2,6 +2,7 @@
 
 /// The kind of queue pair that kernels post to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Transport {
     /// By the size of the job.
     Auto,
@@ -18,6 +19,7 @@ impl Transport {
 
 /// The GPU or the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Side {
     /// The GPU if that works.
     Auto,
@@ -34,6 +36,7 @@ impl Side {
 
 /// The threads that always post to the same queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Mapping {
     /// Those of a block.
     Block,

@@ -43,7 +43,7 @@ impl Shortfall {
             (Some((name, _)), _) => format!("the peer does not offer {name}"),
             (None, Some(error)) => error.to_string(),
             _ if on_purpose || !(fatal || has_device()) => return None,
-            _ => unusable.first().map_or("no RDMA plugin is installed".into(), Error::to_string),
+            _ => unusable.last().map_or("no RDMA plugin is installed".into(), Error::to_string),
         };
         Some(Self { reason, fatal, connections: AtomicU64::new(0) })
     }
