@@ -8,12 +8,13 @@ use std::sync::Arc;
 use halyard::raw::Engine;
 use halyard::{Address, Error, ErrorKind, Result, Settings};
 use halyard_bootstrap::Job;
+use halyard_hal::plugin::queues;
 
 use crate::gpu::Gpu;
-use crate::layout::{GPU_SCOPE, MAX_RANKS, Plan, SYSTEM_SCOPE, VERSION, WINDOWS};
+use crate::layout::{GPU_SCOPE, MAX_RANKS, Plan, SYSTEM_SCOPE, VERSION};
 use crate::memory::Pinned;
 use crate::ranks::Ranks;
-use crate::route::{self, Nic, Setup};
+use crate::route::{self, Nic};
 use crate::windows::{Draft, Neighbours, Routes, Windows};
 use crate::{Communicator, Fault, Handle, Placement, Route, Team, invalid, proxy};
 
@@ -202,24 +203,17 @@ impl Builder {
         settings: &Settings,
         cards: &[Card],
         home: &Draft,
-    ) -> Result<(Routes, Option<Box<dyn Nic>>)> {
+    ) -> Result<(Routes, Option<Nic>)> {
         let mapped = ranks.all_gather(&[!home.addresses.contains(&0) as u8])?;
         let short = mapped.iter().position(|all| all != &[1]);
         let one_processor = cards.iter().all(|card| card.processor == cards[0].processor);
         let allowed = cards.iter().fold(!0, |mask, card| mask & card.allowed);
-        let setup = Setup {
-            settings,
-            gpu: gpu.as_deref().map(Gpu::ordinal),
-            rank: ranks.rank,
-            ranks: cards.len(),
-            contexts: self.contexts,
-            windows: WINDOWS,
-            all_gather: &|mine| ranks.all_gather(mine),
-        };
-        let nic = if short.is_some() { route::open_nic(&setup, ranks, allowed)? } else { None };
+        let (gpu, &Self { contexts, counters, .. }) = (gpu.as_deref().map(Gpu::ordinal), self);
+        let job = queues::Job { rank: ranks.rank, ranks: cards.len(), contexts, counters };
+        let open = |_| route::open_nic(settings, job, gpu, ranks, allowed);
+        let nic = short.map(open).transpose()?.flatten();
         let wants_proxy = (short.is_some() || !one_processor) && allowed & Route::Proxy as u32 != 0;
-        let (queued, nic) = nic.unzip();
-        let queued = queued.or(wants_proxy.then_some(Route::Proxy));
+        let queued = nic.as_ref().map(|_| Route::Mlx5).or(wants_proxy.then_some(Route::Proxy));
         if let (Some(rank), None) = (short, queued) {
             return Err(Error::new(
                 ErrorKind::Unreachable,

@@ -14,7 +14,7 @@ use crate::gpu::Gpu;
 use crate::layout::{Fetches, Plan, Queue, State};
 use crate::memory::{self, Pinned};
 use crate::windows::Windows;
-use crate::{Builder, Fault, Handle, Placement, Route, Status, Team, Window, proxy};
+use crate::{Builder, Fault, Handle, Placement, Route, Status, Subject, Team, Window, proxy};
 
 /// One rank of a group whose kernels communicate. A process may hold several, and any thread may
 /// call. All ranks make the collective calls in the same order.
@@ -146,10 +146,15 @@ impl Communicator {
         // Another thread may hold the lock through a long collective call.
         let windows = self.parts.windows.try_lock().ok();
         let nic = windows.as_ref().and_then(|windows| windows.nic.as_ref());
-        Err(match nic.filter(|_| fault.status() == Status::Failed) {
-            Some(nic) => {
-                Error::new(fault.kind(), format!("{fault}: {}", nic.explain(fault.seen())))
+        let explanation = match (fault.status(), fault.subject()) {
+            (Status::Failed | Status::PeerLost, Subject::Completion) => {
+                nic.map(|nic| nic.explain(fault.seen()))
             }
+            (Status::TimedOut, _) => nic.map(|nic| nic.explain(0)),
+            _ => None,
+        };
+        Err(match explanation.filter(|text| !text.is_empty()) {
+            Some(text) => Error::new(fault.kind(), format_args!("{fault}; {text}")),
             None => Error::new(fault.kind(), fault),
         })
     }

@@ -97,7 +97,7 @@ impl Neighbours {
 
 /// The fields drop in the order in which they stop using memory.
 pub struct Windows {
-    pub nic: Option<Box<dyn Nic>>,
+    pub nic: Option<Nic>,
     entries: Vec<Option<Entry>>,
     pub neighbours: Neighbours,
     chores: Chores,
@@ -130,7 +130,7 @@ impl Windows {
     pub fn new(
         neighbours: Neighbours,
         chores: Chores,
-        nic: Option<Box<dyn Nic>>,
+        nic: Option<Nic>,
         routes: Routes,
         plan: Plan,
         home: Draft,
@@ -219,7 +219,8 @@ impl Windows {
 
     fn expose(&mut self, index: usize, extent: Extent, shared: bool) -> Result<()> {
         if let Some(nic) = &mut self.nic {
-            let key = nic.register(index, extent.span());
+            // SAFETY: `withdraw` and the order of the fields keep the memory for longer.
+            let key = unsafe { nic.register(index, extent.span()) };
             if shared {
                 nic.attach(index, &self.neighbours.ranks.share(key)?)?;
             } else {

@@ -154,7 +154,7 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
 
     HALYARD_INLINE Status read_signal(const Local &word, u64 &value) const {
         if (!admits_signal(word)) return value = 0, refuse(word, 8);
-        return yielding(value, [&](u64 &found) { return found = read(word), Status::Ok; });
+        return yielding(value, [&](u64 &found) { return found = read(word), acquire(); });
     }
 
     HALYARD_INLINE Status wait_signal(const Local &word, u64 expected, const Wait &wait = {}) const {
@@ -180,7 +180,13 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
 
     HALYARD_INLINE Status wait_counter(u32 index, u64 expected, const Wait &wait = {}) const {
         return on_cell(HALYARD_DEVICE_COUNTER, index, [&](Cell *cell) {
-            return await(HALYARD_DEVICE_COUNTER, index, cell, expected, wait);
+            Status collected = Status::Ok;
+            const Status status = await(HALYARD_DEVICE_COUNTER, 0, index, expected, wait, [&] {
+                const u64 seen = detail::sum_of(cell, scope());
+                if (!has_reached(seen, expected)) collected = collect(index);
+                return collected == Status::Ok ? seen : expected;
+            });
+            return collected == Status::Ok ? status : collected;
         });
     }
 
@@ -245,6 +251,9 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
     template <class Call> HALYARD_INLINE Status queued(Call call) const {
         return detail::with_queue<Routes>(handle_, index_, call);
     }
+
+    HALYARD_INLINE Status acquire() const { return detail::acquire_arrivals<Routes>(handle_, index_); }
+    HALYARD_INLINE Status collect(u32 counter) const { return detail::collect_counter<Routes>(handle_, index_, counter); }
 
     // A kernel that lacks the queued route has put nothing into it.
     HALYARD_INLINE bool has_queue() const { return handle_.queued_route & Routes; }
@@ -481,13 +490,16 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
         const bool counts = subject == HALYARD_DEVICE_COUNTER;
         const u32 limit = counts ? handle_.counters : handle_.signals;
         if (!is_usable() || index >= limit) return refuse(subject, handle_.rank, 0, index, 0, limit);
-        return by_leader({}, [&] { return call(handle_.cells + (counts ? handle_.signals : 0) + index); });
+        return by_leader({}, [&] {
+            const Status status = counts ? collect(index) : Status::Ok;
+            return status == Status::Ok ? call(handle_.cells + (counts ? handle_.signals : 0) + index) : status;
+        });
     }
 
     HALYARD_INLINE Status read_cell(u32 subject, u32 index, u64 &value) const {
         u64 found = 0;
         const Status status =
-            on_cell(subject, index, [&](Cell *cell) { return found = detail::sum_of(cell, scope()), Status::Ok; });
+            on_cell(subject, index, [&](Cell *cell) { return found = detail::sum_of(cell, scope()), acquire(); });
         value = group_.broadcast(found);
         return status;
     }
@@ -515,7 +527,7 @@ template <class Group = Thread, u32 Routes = ALL_ROUTES> class Context {
         const Status status = wait.from < ANY_RANK || wait.from >= handle_.ranks
                                   ? Status::Invalid
                                   : watch().until(wait, [&] { return has_reached(seen = read(), expected); });
-        return status == Status::Ok ? status : watch().fail(status, subject, wait.from, window, index, expected, seen);
+        return status == Status::Ok ? acquire() : watch().fail(status, subject, wait.from, window, index, expected, seen);
     }
 
     Handle handle_;
