@@ -13,6 +13,8 @@ use halyard_report::bytes;
 use halyard_select::Backends;
 use serde_json::{Value, json};
 
+use crate::kernels::Kernels;
+
 /// No protocol changes above this size.
 const LONGEST: usize = 16 << 20;
 
@@ -54,6 +56,8 @@ struct Probe {
 
 impl Probe {
     fn open(backend: &str, settings: &Settings) -> Result<Self> {
+        let is_asked_for = backend != "mlx5" || settings.backends.names(backend);
+        ensure!(is_asked_for, "it carries host traffic only if HALYARD_BACKENDS names it");
         let builder = Endpoint::builder().set("BACKENDS", backend);
         let sender = builder.open()?;
         let receiver = (backend != "self").then(|| builder.open()).transpose()?;
@@ -115,6 +119,11 @@ impl Probe {
     }
 }
 
+/// Sends messages of every protocol over one backend.
+pub fn try_backend(name: &str, settings: &Settings) -> Result<()> {
+    Probe::open(name, settings)?.ladder().map(drop)
+}
+
 /// What is known of one backend.
 struct Finding {
     name: String,
@@ -143,13 +152,17 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         let plugin = Backends::plugin_file(&name, &settings);
         Finding { name, allowed, plugin, hosts, ladder: probe.and_then(|probe| probe.ladder()) }
     };
+    let kernels = names.iter().any(|name| name == "mlx5").then(|| Kernels::examine(&settings));
     let findings = Vec::from_iter(names.into_iter().map(examine));
     if arguments.json {
         let backends = Value::from_iter(findings.iter().map(Finding::to_json));
-        println!("{:#}", json!({ "version": env!("CARGO_PKG_VERSION"), "backends": backends }));
+        let mut all = json!({ "version": env!("CARGO_PKG_VERSION"), "backends": backends });
+        kernels.inspect(|kernels| all["mlx5_from_kernels"] = kernels.to_json());
+        println!("{all:#}");
     } else {
         println!("Halyard {}. Its backends, in order of preference:", env!("CARGO_PKG_VERSION"));
         findings.iter().for_each(Finding::print);
+        kernels.inspect(Kernels::print);
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -7,9 +7,11 @@ mod env;
 mod exec;
 mod info;
 mod inspect;
+mod kernels;
 mod mpi;
 mod route;
 mod run;
+mod selftest;
 mod traffic;
 
 use std::process::ExitCode;
@@ -31,6 +33,8 @@ enum Command {
     Info(info::Arguments),
     /// Show what live processes wait for, or merge the stall reports in a directory
     Inspect(inspect::Arguments),
+    /// Try each way of using a ConnectX on this machine, and print a report
+    Selftest(selftest::Arguments),
     /// List every setting with its value, origin and help
     Config(config::Arguments),
     /// Measure latency, rate and bandwidth between two ranks
@@ -51,6 +55,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(arguments),
         Command::Info(arguments) => info::main(arguments),
         Command::Inspect(arguments) => inspect::main(arguments),
+        Command::Selftest(arguments) => selftest::main(arguments),
         Command::Config(arguments) => config::main(arguments),
         Command::Bench(arguments) => bench::main(arguments),
         Command::WithAdapter(arguments) => adapter::main(arguments),
