@@ -13,7 +13,7 @@ ROOT = $(DESTDIR)$(PREFIX)
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build install stage dist tour run test bench gpu-kit clean
+.PHONY: connectx build install stage dist tour run test bench gpu-kit clean
 
 # $(call program,FILE,PLACE) and $(call data,FILE,PLACE) put a file at that place in the tree.
 # The rename keeps a job that starts meanwhile from loading half a library.
@@ -78,6 +78,11 @@ install-shmem-header-%:
 	$(BUILT)/halyard-shmem-header $* >$(BUILT)/$*
 	$(call data,$(BUILT)/$*,include/$*)
 	mkdir -p "$(ROOT)/include/mpp" && ln -sf ../$* "$(ROOT)/include/mpp/"
+
+PARTS += mlx5
+needs-mlx5: setup-verbs
+install-mlx5:
+	$(call program,$(BUILT)/libhalyard_backend_mlx5.so,lib/halyard/backends/libhalyard_backend_mlx5.so)
 
 PARTS += device
 install-device:
@@ -156,6 +161,20 @@ SUITES += install
 suite-install: $(addprefix setup-,aarch64 libfabric namespaces openmpi pkg-config) stage
 	$(call clients,install)
 
+# The model of a ConnectX: a directory for LD_LIBRARY_PATH, which tests/mlx5/model/model.h describes.
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/halyard
+connectx: setup-connectx $(TARGET)/connectx/libmlx5.so.1
+$(TARGET)/connectx/libmlx5.so.1: $(wildcard tests/mlx5/model/*)
+	mkdir -p $(@D)
+	$(CC) -std=gnu11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Werror -pthread -shared -fPIC $(filter %.c,$^) \
+		-isystem $(CACHE)/nvshmem/include -isystem $(CACHE)/linux-mlx5 \
+		-Wl,-z,nodelete,-soname,libibverbs.so.1 -o $(@D)/libibverbs.so.1
+	$(CC) -shared -Wl,--no-as-needed,-soname,$(@F) $(@D)/libibverbs.so.1 -o $@
+
+SUITES += mlx5
+suite-mlx5: setup-nvcc setup-openmpi connectx stage
+	$(call clients,mlx5)
+
 test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
 	@MAKE="$(MAKE)" tools/run-suites.sh $(or $(SUITE),$(SUITES))
@@ -188,6 +207,11 @@ gpu-kit: stage
 KITS += device
 kit-device: setup-nvcc setup-device-peer
 	$(MAKE) -j2 -f tests/device/kit.mk STAGE="$(STAGE)" BUILD="$(TARGET)/device-kit" INTO="$(KIT)/device"
+
+# It runs the device API's programs too.
+KITS += mlx5
+kit-mlx5: setup-nvcc connectx
+	$(MAKE) -f tests/mlx5/kit.mk STAGE="$(STAGE)" BUILD="$(TARGET)/mlx5-kit" MODEL="$(TARGET)/connectx" INTO="$(KIT)/mlx5"
 
 clean:
 	$(CARGO) clean

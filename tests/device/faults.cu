@@ -5,16 +5,6 @@ namespace {
 
 constexpr u64 BRIEF_NS = 20'000'000, SIZE = 4096;
 
-// Fails unless the rank's fault is of this class and says `words`. Then it forgets the fault.
-halyard_device_fault expect_fault(Rig &rig, halyard_status status, const std::string &words) {
-    halyard_device_fault fault;
-    const halyard_status found = halyard_device_check(rig.communicator, &fault);
-    if (found != status || !strstr(halyard_device_last_error(), words.c_str()))
-        FAIL("wanted \"%s\", and got %d: %s", words.c_str(), found, halyard_device_last_error());
-    CALL(halyard_device_recover(rig.communicator));
-    return fault;
-}
-
 std::string rank_name(int rank) { return "rank " + std::to_string(rank); }
 
 KERNEL(Greet) {

@@ -6,11 +6,7 @@ mod program;
 use std::process::Command;
 
 use halyard_tests::{Mpi, Output, Run, Via, compile, halyard, require, standin};
-use program::{built, library_flags, pass, program};
-
-/// How many cases each program runs unless it is told which.
-const OPERATIONS: usize = 9;
-const FAULTS: usize = 4;
+use program::{FAULTS, OPERATIONS, built, library_flags, pass, program};
 
 fn over_tcp(command: &mut Command) -> &mut Command {
     command.env("HALYARD_BACKENDS", "self,tcp").env("HALYARD_TCP_INTERFACES", "lo")

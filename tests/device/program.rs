@@ -7,6 +7,10 @@ use std::sync::{LazyLock, Mutex};
 
 use halyard_tests::{Output, Run, Scratch, Stats, compile, staged};
 
+/// How many cases each program runs unless it is told which.
+pub const OPERATIONS: usize = 9;
+pub const FAULTS: usize = 4;
+
 /// The flags that find the staged headers and library.
 pub fn library_flags() -> [String; 4] {
     let (include, lib) = (staged("include"), staged("lib"));

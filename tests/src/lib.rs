@@ -2,6 +2,7 @@
 
 mod compile;
 pub mod conformance;
+pub mod connectx;
 mod mpi;
 mod places;
 mod process;
