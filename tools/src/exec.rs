@@ -42,7 +42,7 @@ pub fn main(Arguments { choice, report, mut command }: Arguments) -> Result<Exit
         show_adapter(&mut route)?;
     }
     let ledger = Ledger::open(settings.stats)?;
-    route.variables.push(("HALYARD_STATS", ledger.directory.display().to_string()));
+    route.variables.push(("HALYARD_STATS", ledger.setting()));
     if let (Some(Mpi { family: Family::OpenMpi { .. }, .. }), Some(at)) = (&route.mpi, launcher) {
         let rest = command.split_off(at + 1);
         command.extend(with_exports(&route, rest));

@@ -40,6 +40,12 @@ impl Ledger {
         Ok(ledger)
     }
 
+    /// What ranks get as `HALYARD_STATS`. Those on other machines must not make a temporary
+    /// directory of their own, since nobody would remove it.
+    pub fn setting(&self) -> String {
+        format!("{}{}", self.directory.display(), if self.temporary { "/." } else { "" })
+    }
+
     fn files(&self) -> HashSet<(PathBuf, SystemTime)> {
         let entries = fs::read_dir(&self.directory).into_iter().flatten().flatten();
         entries

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::{fs, process};
@@ -38,10 +39,15 @@ impl Statistics {
     }
 
     /// Adds these to what the process has recorded, and rewrites its file in `directory`.
+    ///
+    /// A directory that is written `DIR/.` is not made, and nothing is recorded where it is missing.
     pub(crate) fn record(&self, directory: &Path) {
         static SUMS: Mutex<Statistics> = Mutex::new(Statistics(BTreeMap::new()));
         /// Ranks in containers can share a host name and a process id.
         static SALT: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
+        if directory.as_os_str().as_bytes().ends_with(b"/.") && !directory.exists() {
+            return;
+        }
         let mut sums = SUMS.lock().unwrap_or_else(PoisonError::into_inner);
         for (name, value) in self.iter() {
             sums.add(name, value);

@@ -85,6 +85,17 @@ fn warning_counts_only_this_job_s_messages() {
 }
 
 #[test]
+fn rank_that_lacks_the_temporary_directory_does_not_make_it() {
+    // Another machine is one where the directory is not.
+    let script = format!(
+        "set -e; rmdir \"${{HALYARD_STATS%/.}}\"; '{HALYARD}' bench --milliseconds 1 \
+         --tests latency --sizes 1; [ ! -e \"$HALYARD_STATS\" ]"
+    );
+    let stderr = Site::new(MPICH, &script).halyard("exec mpiexec app").run().succeeded().stderr;
+    assert!(!stderr.contains("cannot write"), "{stderr}");
+}
+
+#[test]
 fn launcher_gets_our_signals_and_we_get_its_status() {
     let site = Site::new(MPICH, "trap 'exit 42' TERM; echo ready; while :; do sleep 0.05; done");
     let mut running = site.halyard("exec mpiexec app").start();
