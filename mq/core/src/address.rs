@@ -85,11 +85,13 @@ impl Address {
     /// IPv4 host and its port, if it has them, and random bits. They are no secret.
     ///
     /// [`Engine::open_in_job`]: crate::raw::Engine::open_in_job
+    #[doc(hidden)]
     pub fn short(&self) -> u64 {
         self.id()
     }
 
     /// The address for which [`Address::short`] gave `short`, in the job with this `secret`.
+    #[doc(hidden)]
     pub fn from_short(short: u64, secret: [u8; 16]) -> Self {
         let (host, port) = (Ipv4Addr::from_bits((short >> 32) as u32), (short >> 16) as u16);
         let hosts = Vec::from_iter((port != 0).then_some(host.into()));
@@ -122,6 +124,7 @@ impl Address {
     }
 
     /// Where the endpoint listens for TCP, best first.
+    #[doc(hidden)]
     pub fn listeners(&self) -> impl Iterator<Item = SocketAddr> {
         fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
             rest.split_off(..N)?.try_into().ok()

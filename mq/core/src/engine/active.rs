@@ -34,6 +34,7 @@ impl Engine {
     }
 
     /// Whether an active message to `peer` is still queued here.
+    #[doc(hidden)]
     pub fn has_queued_active(&mut self, peer: Peer) -> bool {
         let State { links, sends, .. } = &mut self.state;
         let is_active = |&send: &u32| matches!(sends[send].stage, Stage::Active { .. });
@@ -47,6 +48,7 @@ impl Engine {
     }
 
     /// How many active messages are not yet taken.
+    #[doc(hidden)]
     pub fn active_count(&self) -> usize {
         self.state.actives.len()
     }

@@ -45,6 +45,7 @@ impl Engine {
     }
 
     /// [`Engine::shut_down`], with `limit` in place of `HALYARD_CLOSE_TIMEOUT`.
+    #[doc(hidden)]
     pub fn shut_down_within(&mut self, limit: Duration) -> Result<()> {
         self.settings.close_timeout = limit;
         self.shut_down()

@@ -105,6 +105,7 @@ impl Engine {
     }
 
     /// Opens an engine that all who know the job's `secret` can reach by [`Address::short`].
+    #[doc(hidden)]
     pub fn open_in_job(settings: &Settings, secret: [u8; 16]) -> Result<Self> {
         Self::open_with(settings, Some(secret))
     }

@@ -53,11 +53,13 @@ impl Engine {
     }
 
     /// The longest message that goes to `peer` without waiting for its receive, once connected.
+    #[doc(hidden)]
     pub fn eager_limit(&mut self, peer: Peer) -> Option<usize> {
         Some(self.state.links.get(peer)?.route?.reach.eager_limit)
     }
 
     /// Changes that limit, if `peer` is connected. It is kept below 16 MiB.
+    #[doc(hidden)]
     pub fn set_eager_limit(&mut self, peer: Peer, limit: usize) {
         if let Some(link) = self.state.links.get(peer)
             && let Some(route) = &mut link.route
@@ -68,6 +70,7 @@ impl Engine {
     }
 
     /// Whether nothing is waiting here to leave for `peer`.
+    #[doc(hidden)]
     pub fn is_drained(&mut self, peer: Peer) -> bool {
         self.state.links.get(peer).is_none_or(|link| link.is_drained())
     }

@@ -39,11 +39,13 @@ impl Options {
     }
 
     /// Uses this bare key instead of a random one. If a region has it, the call fails as `Invalid`.
+    #[doc(hidden)]
     pub fn id(self, id: u64) -> Self {
         Self { id: Some(id), ..self }
     }
 
     /// Makes [`Key::origin`](super::Key::origin) zero, so that bare addresses are offsets.
+    #[doc(hidden)]
     pub fn zero_based(self) -> Self {
         Self { zero_based: true, ..self }
     }

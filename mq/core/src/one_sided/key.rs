@@ -48,11 +48,13 @@ impl Key {
     pub const PACKED_BYTES: usize = size_of::<Packed>();
 
     /// The bare 64-bit key, for [`Location::bare`](super::Location::bare).
+    #[doc(hidden)]
     pub fn id(&self) -> u64 {
         self.id
     }
 
     /// The address by which peers name the region's first byte.
+    #[doc(hidden)]
     pub fn origin(&self) -> u64 {
         self.origin
     }

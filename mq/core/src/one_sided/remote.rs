@@ -64,6 +64,7 @@ impl Location<'_> {
     ///
     /// The region's first byte is at [`Key::origin`]. It takes the same paths as a [`Remote`], but
     /// a wrong key or range may come to light only when the operation completes.
+    #[doc(hidden)]
     #[inline]
     pub const fn bare(peer: Peer, key: u64, address: u64) -> Self {
         Self { peer, key, address, remote: None }
