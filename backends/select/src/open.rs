@@ -49,7 +49,8 @@ impl Backends {
             }
             unusable.push(error);
         }
-        let left_out_on_purpose = settings.backends.names("tcp") || allowed.len() < names.len();
+        let left_out_on_purpose =
+            settings.backends.names("tcp") || leaves_out_rdma(&allowed, &names);
         this.shortfall =
             Shortfall::of(&this, settings.tcp_fallback, left_out_on_purpose, &unusable)
                 .map(Arc::new);
@@ -78,5 +79,23 @@ impl Backends {
                 Lane::Plugin(index)
             }
         })
+    }
+}
+
+/// Whether only some of `all` are `allowed`, and `verbs`, which suits every RDMA device, is not.
+fn leaves_out_rdma(allowed: &[String], all: &[String]) -> bool {
+    allowed.len() < all.len() && !allowed.iter().any(|name| name == "verbs")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn excluding_another_backend_is_no_wish_for_tcp() {
+        let all = ["self", "shm", "mlx5", "verbs", "tcp"].map(String::from);
+        let without = |name| Vec::from_iter(all.iter().filter(|it| *it != name).cloned());
+        let verdicts = ["shm", "mlx5", "verbs"].map(|name| leaves_out_rdma(&without(name), &all));
+        assert_eq!(verdicts, [false, false, true]);
     }
 }
