@@ -6,6 +6,7 @@ use halyard_rdma::{Memory, on_gpu};
 use crate::Verbs;
 use crate::lane::Job;
 use crate::pairing::nearest;
+use crate::queue::DEPTH;
 use crate::wire::{pack_keys, unpack_keys};
 
 /// The shortest transfer that is worth a second port.
@@ -57,7 +58,10 @@ impl Verbs {
             let Some(pair) = pair.filter(|_| count < most) else { continue };
             match link.lane(stations, pair) {
                 Ok(index) => {
-                    ready &= link.lanes[index].has_room(stations.at(pair.ours));
+                    let station = stations.at(pair.ours);
+                    // Only its own completions resume a stripe, so the first must leave it one.
+                    let spared = count == 0 || station.signals_left > DEPTH.into();
+                    ready &= spared && link.lanes[index].has_room(station);
                     (stripes[count], count, taken) = ((index, key), count + 1, Some(pair.ours));
                 }
                 Err(error) => link.bar(pair, &error),
