@@ -8,7 +8,7 @@ use halyard_tests::{DEADLINE, Run, again, role};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
-use crate::rails::{Loss, Meter, need_guest, open, pair};
+use crate::rails::{Loss, Meter, count, need_guest, open, pair};
 use crate::talk::{failure, finish, pass, pattern, until};
 
 /// A device gives up after about a second.
@@ -106,6 +106,25 @@ fn killed_peer_fails_its_operations_by_name_and_others_carry_on() {
     }
     pass(&survivor, &bystander, 100_000);
     packets.assert_carried(100_000);
+}
+
+#[test]
+fn peer_that_is_lost_in_the_middle_of_a_frame_takes_no_receive_buffer_with_it() {
+    need_guest!();
+    let server = open("rxe0", &[]);
+    until("a frame to be cut", || {
+        // With so long a limit, the stream soon stops for good at a lost packet.
+        let client = open("rxe1", &[("RDMA_RETRY_TIMEOUT", "1h")]);
+        let (to_client, to_server) = (pass(&server, &client, 8), pass(&client, &server, 8));
+        let _loss = Loss::on("wire1", "50%");
+        (0..16).for_each(|_| _ = client.start_send(to_server, 9, vec![0; 8190]).unwrap());
+        server.remove_peer(to_client).unwrap();
+        client.remove_peer(to_server).unwrap();
+        count(&server, "buffers_reclaimed") > 0
+    });
+    // Each buffer is used again, and none for two frames at once.
+    let client = open("rxe1", &[]);
+    (0..2 * 64).for_each(|turn| _ = pass(&client, &server, 100 + turn));
 }
 
 #[test]

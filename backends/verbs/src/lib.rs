@@ -146,7 +146,7 @@ impl Endpoint for Verbs {
     }
 
     fn detach(&mut self, peer: Peer, sink: &mut impl Sink) {
-        // Destroying a queue pair discards its completions, and their buffers with them.
+        // Destroying a queue pair discards the completions of frames that have arrived.
         if let Some(outbox) = self.links.get(peer).and_then(|link| link.outbox.as_mut()) {
             outbox.is_open = false;
             outbox.queue.stop(&self.stations);
@@ -154,7 +154,11 @@ impl Endpoint for Verbs {
         }
         let Some(link) = self.links.0.get_mut(peer.index()).and_then(Option::take) else { return };
         self.listening -= usize::from(link.is_listening());
+        let port = link.outbox.as_ref().map(|outbox| outbox.queue.port);
         link.close(&mut self.stations);
+        if let Some(port) = port {
+            self.reclaim(port, peer, sink);
+        }
         self.ended.retain(|ended| ended.0 != peer);
         self.failures.retain(|failure| failure.0 != peer);
     }

@@ -11,7 +11,7 @@ use halyard_rdma::sys::{ibv_send_flags, ibv_sge};
 use crate::buffers::{Buffer, MAX_PAYLOAD};
 use crate::queue::{DEPTH, Queue, request};
 use crate::station::{Station, Stations};
-use crate::wire::{HEADER_BYTES, immediate};
+use crate::wire::{HEADER_BYTES, head, immediate};
 
 /// One inline frame in this many asks for a completion.
 const SIGNAL_EVERY: u16 = DEPTH / 4;
@@ -46,7 +46,7 @@ impl Outbox {
         if HEADER_BYTES + payload.len() > self.queue.inline {
             return self.send_with(station, header, payload.len(), |room| payload.write_to(room));
         }
-        let words = header.words.map(u64::to_le);
+        let words = head(self.known_as, header);
         let entry = |start: *const u8, length: usize| ibv_sge {
             addr: start as u64,
             length: length as u32,
@@ -71,7 +71,7 @@ impl Outbox {
         let capacity = capacity.min(MAX_PAYLOAD);
         // SAFETY: the buffer is aligned, ours alone, and has room for a header and that payload.
         let room = unsafe {
-            buffer.start().cast::<[u64; 2]>().write(header.words.map(u64::to_le));
+            buffer.start().cast::<[u64; 3]>().write(head(self.known_as, header));
             slice::from_raw_parts_mut(buffer.start().add(HEADER_BYTES).cast(), capacity)
         };
         let length = fill(room).min(capacity);

@@ -43,6 +43,18 @@ impl Verbs {
         }
     }
 
+    /// Gives the device the buffers that went with the destroyed queue pair of `peer`, such as that
+    /// of a frame whose sender died after its first packet.
+    #[cold]
+    pub(crate) fn reclaim(&mut self, port: usize, peer: Peer, sink: &mut impl Sink) {
+        // A buffer whose completion came late would otherwise be posted twice.
+        self.receive_all(sink);
+        let station = self.stations.at(port);
+        station.counters.buffers_reclaimed +=
+            station.inbox.as_mut().map_or(0, |it| it.reclaim(peer));
+        self.refill(port);
+    }
+
     #[inline]
     fn deliver(&mut self, port: usize, completion: &ibv_wc, sink: &mut impl Sink) {
         let inbox = self.stations.at(port).inbox.as_mut().expect("the completion came from it");

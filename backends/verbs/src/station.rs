@@ -41,6 +41,7 @@ pub struct Counters {
     pub bytes_transferred: u64,
     pub queue_pairs: u64,
     pub wake_ups: u64,
+    pub buffers_reclaimed: u64,
 }
 
 impl Counters {
@@ -53,6 +54,7 @@ impl Counters {
         report("bytes_transferred", self.bytes_transferred);
         report("queue_pairs", self.queue_pairs);
         report("wake_ups", self.wake_ups);
+        report("buffers_reclaimed", self.buffers_reclaimed);
     }
 }
 

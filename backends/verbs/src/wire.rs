@@ -1,7 +1,7 @@
 //! What two endpoints tell each other: cards, notes about queues, and keys.
 //!
 //! A frame is one send. Its immediate word holds the sender's number and the header's kind, and
-//! its bytes are the header's words and then the payload.
+//! its bytes are the header's words, the sender's [`mark`] and then the payload.
 
 use halyard_hal::{Error, ErrorKind, Header, Peer, Result};
 use halyard_rdma::{Port, PortAddress};
@@ -11,7 +11,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 /// The most ports on a card.
 pub const MOST_PORTS: usize = 8;
 /// The bytes before a frame's payload.
-pub const HEADER_BYTES: usize = 16;
+pub const HEADER_BYTES: usize = 24;
+/// Where the [`mark`] lies among them.
+pub const MARK_OFFSET: usize = 16;
 
 const FORMAT: [u8; 4] = *b"IBV1";
 
@@ -30,6 +32,18 @@ pub fn read_card(card: &[u8]) -> Result<Box<[PortAddress]>> {
 #[cold]
 pub fn nonsense(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format_args!("it sent verbs a malformed {what}"))
+}
+
+/// Says whose frame a receive buffer holds before the last packet has come. It is never 0.
+#[inline]
+pub fn mark(sender: Peer) -> u64 {
+    (u64::from(sender.number()) + 1).to_le()
+}
+
+/// The bytes before the payload of a frame from the endpoint that its receiver knows as `sender`.
+#[inline]
+pub fn head(sender: Peer, Header { words: [low, high], .. }: Header) -> [u64; 3] {
+    [low.to_le(), high.to_le(), mark(sender)]
 }
 
 /// The immediate word of a frame from the endpoint that its receiver knows as `sender`.
