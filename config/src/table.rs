@@ -124,6 +124,32 @@ settings! {
     /// The 8 KiB buffers that a `verbs` endpoint keeps posted for all its peers together.
     verbs_receive_buffers: usize = "512", Count(64..=16384);
 
+    /// Whether to ask CUDA about buffers of no stated kind, once the program has loaded it. With
+    /// `no` they count as host memory, which saves about 0.1 us on each.
+    cuda_detect: bool = "yes", Flag;
+    /// Pinned memory for the bounce buffers through which an endpoint's long messages leave a GPU.
+    cuda_pool_bytes: usize = "32M", Size(4 * K..=4096 * M);
+    /// The size of one bounce buffer.
+    cuda_piece_bytes: usize = "1M", PowerOfTwo(Size(4 * K..=64 * M));
+    /// The most bytes that GDRCopy reads from a GPU at once.
+    cuda_gdrcopy_read_limit: usize = "1K", Size(0..=M);
+    /// The most bytes that GDRCopy writes to a GPU at once.
+    cuda_gdrcopy_write_limit: usize = "32K", Size(0..=M);
+    /// The most GPU memory that GDRCopy keeps pinned for an endpoint. 0 turns GDRCopy off.
+    cuda_gdrcopy_cache_bytes: usize = "64M", Size(0..=usize::MAX);
+    /// Whether local peers copy straight between their GPU buffers, by CUDA IPC.
+    cuda_ipc: bool = "yes", Flag;
+    /// A longer message from a GPU to a local peer waits for its receive, and then may go by IPC.
+    cuda_ipc_threshold: usize = "1K", Size(0..=usize::MAX);
+    /// Between processes that share one GPU without MPS, only a longer message goes by IPC.
+    cuda_ipc_shared_threshold: usize = "4M", Size(0..=usize::MAX);
+    /// The most of its peers' GPU memory that an endpoint keeps open, unless one allocation is larger.
+    cuda_ipc_cache_bytes: usize = "8G", Size(0..=usize::MAX);
+    /// How long a peer's GPU memory stays open unused. It is closed within twice this time.
+    cuda_ipc_idle_time: Duration = "1s", Time;
+    /// Whether RDMA NICs read and write GPU memory directly.
+    cuda_rdma: bool = "yes", Flag;
+
     /// How kernels reach peers through `mlx5`: `rc` has queues for each rank, and `dc` has queues
     /// that reach any. `auto` takes `dc` for large jobs.
     mlx5_transport: Transport = "auto", Choice(Transport::NAMES);

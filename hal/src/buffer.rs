@@ -3,7 +3,7 @@
 use std::fmt;
 use std::mem::MaybeUninit;
 
-use crate::Payload;
+use crate::{Error, Payload};
 
 /// Where a span's bytes live.
 // A whole word: a span is copied by words, and a load wider than the store before it stalls.
@@ -107,6 +107,17 @@ pub trait Packer: Send {
 
     /// Takes the stream's next bytes, which may end inside an element.
     fn unpack(&mut self, from: Payload<'_>);
+
+    /// The spans that make up the stream, if it is no more than those. The engine copies them by
+    /// itself if one is on a GPU.
+    fn spans(&self) -> &[Span] {
+        &[]
+    }
+
+    /// Why unpacking went wrong, if it did. A receive asks at its end.
+    fn failure(&mut self) -> Option<Error> {
+        None
+    }
 }
 
 /// What a send reads or a receive fills.
@@ -121,7 +132,7 @@ impl Buffer {
     /// The spans, one after another, as one buffer.
     ///
     /// # Safety
-    /// Each span is valid host memory for as long as the buffer is used.
+    /// Each span is valid for as long as the buffer is used.
     pub unsafe fn vector(spans: &[Span]) -> Self {
         match spans {
             [] => Self::Span(Span::of(&[])),
@@ -187,6 +198,10 @@ impl Vector {
 }
 
 impl Packer for Vector {
+    fn spans(&self) -> &[Span] {
+        &self.spans
+    }
+
     fn length(&self) -> usize {
         self.spans.iter().fold(0, |sum, span| sum.saturating_add(span.len()))
     }

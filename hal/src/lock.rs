@@ -202,6 +202,11 @@ impl AnyLock {
     pub const fn debug() -> Self {
         Self(Policy::Debug(DebugLock::INIT))
     }
+
+    /// Whether it is a [`NoLock`].
+    pub fn is_none(&self) -> bool {
+        matches!(self.0, Policy::None(_))
+    }
 }
 
 /// Only "none" is inlined: that is the policy of programs that count nanoseconds.

@@ -85,8 +85,13 @@ static CUdeviceptr vacancy(size_t length) {
 static struct block *add(enum kind kind, CUdeviceptr base, size_t length, struct backing backing) {
     static unsigned long long ids;
     struct block *block = malloc(sizeof *block);
-    *block = (struct block){.kind = kind, .base = base, .length = length, .bytes = (char *)base,
-                            .backing = backing, .id = ++ids, .accessible = kind != CHUNK,
+    *block = (struct block){.kind = kind,
+                            .base = base,
+                            .length = length,
+                            .bytes = (char *)base,
+                            .backing = backing,
+                            .id = ++ids,
+                            .accessible = kind != CHUNK,
                             .context = kind == POOL || kind == CHUNK ? NULL : current_context(),
                             .next = blocks};
     if (backing.file >= 0)
@@ -108,7 +113,8 @@ static CUresult release(CUdeviceptr address, enum kind kind) {
     imported_bytes -= block->opens || kind == IMPORTED ? block->length : 0;
     pinned_bytes -= kind == REGISTERED ? block->length : 0;
     if (kind == MANAGED)
-        mmap(block->bytes, block->length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+        mmap(block->bytes, block->length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1,
+             0);
     else if (block->backing.file >= 0)
         munmap(block->bytes, block->length);
     if (block->backing.file >= 0)
@@ -129,7 +135,9 @@ static int duplicate(int file) { return fcntl(file, F_DUPFD_CLOEXEC, 0); }
 
 static int current_gpu(void) { return physical(current_context()->device); }
 
-static bool reaches(int gpu, int other) { return gpu == other || setting("STANDIN_PEER_ACCESS", 1); }
+static bool reaches(int gpu, int other) {
+    return gpu == other || setting("STANDIN_PEER_ACCESS", 1);
+}
 
 enum place locate(CUdeviceptr address, size_t length, int *gpu) {
     struct block *block = find(address, false);
@@ -340,7 +348,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
     struct block *block = find(address, false);
     REQUIRE(block && block->kind == PLAIN, INVALID_VALUE);
     struct backing backing = block->backing;
-    struct ticket ticket = {getpid(), backing.file, backing.gpu, inode_of(backing.file),
+    struct ticket ticket = {getpid(),    backing.file, backing.gpu, inode_of(backing.file),
                             block->base, block->length};
     memcpy(memset(handle, 0, sizeof *handle), &ticket, sizeof ticket);
     return CUDA_SUCCESS;
@@ -410,7 +418,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t length,
     int gpu = physical(properties->location.id);
     REQUIRE(length % GPU_PAGE == 0 && flags == 0 && gpu >= 0, INVALID_VALUE);
     struct backing backing = create_backing(length, gpu);
-    backing.exportable = properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    backing.exportable =
+        properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     return hand_out(handle, backing, false);
 }
 
@@ -458,7 +467,8 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
     struct stat about;
     char gpu;
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, NOT_SUPPORTED);
-    REQUIRE(fstat(file, &about) == 0 && pread(file, &gpu, 1, about.st_size - 1) == 1, INVALID_VALUE);
+    REQUIRE(fstat(file, &about) == 0 && pread(file, &gpu, 1, about.st_size - 1) == 1,
+            INVALID_VALUE);
     return hand_out(handle, (struct backing){duplicate(file), gpu, false}, true);
 }
 
@@ -482,7 +492,8 @@ CUresult cuMemMap(CUdeviceptr address, size_t length, size_t offset,
     struct handle handle = *(struct handle *)generic;
     struct stat about;
     REQUIRE(!offset && !flags && find(address, true) && !find(address, false), INVALID_VALUE);
-    REQUIRE(!fstat(handle.backing.file, &about) && length + 1 == (size_t)about.st_size, NOT_SUPPORTED);
+    REQUIRE(!fstat(handle.backing.file, &about) && length + 1 == (size_t)about.st_size,
+            NOT_SUPPORTED);
     handle.backing.file = duplicate(handle.backing.file);
     add(CHUNK, address, length, handle.backing)->opens = handle.imported;
     imported_bytes += handle.imported ? length : 0;

@@ -98,8 +98,8 @@ static CUstream create(void) {
         pthread_sigmask(SIG_SETMASK, &before, NULL);
     }
     CUstream stream = malloc(sizeof *stream);
-    *stream = (struct CUstream_st){
-        .context = current_context(), .end = &stream->first, .next = streams};
+    *stream =
+        (struct CUstream_st){.context = current_context(), .end = &stream->first, .next = streams};
     return streams = stream;
 }
 

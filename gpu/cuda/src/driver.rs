@@ -22,12 +22,12 @@ const ESSENTIAL: [&str; 14] = [
     "cuDeviceGetUuid_v2",
     "cuDevicePrimaryCtxRetain",
     "cuEventCreate",
-    "cuEventQuery",
-    "cuEventRecord",
+    "cuMemHostGetDevicePointer_v2",
     "cuMemHostRegister_v2",
     "cuMemcpyAsync",
     "cuPointerGetAttributes",
     "cuStreamCreateWithPriority",
+    "cuStreamQuery",
     "cuStreamSynchronize",
 ];
 

@@ -5,24 +5,38 @@
 //! kernel: what would is left to [`defer`].
 
 mod context;
+mod copier;
 mod driver;
+mod gate;
+mod gdrcopy;
 mod gpu;
+mod imports;
 mod memory;
+mod mover;
 pub mod plugin;
 mod pointer;
+mod pool;
 mod reaper;
 mod share;
+mod shelf;
 mod stream;
+mod track;
 mod watch;
 
 pub use context::{Context, Entered};
 pub use cudarc::driver::sys;
 pub use driver::{Driver, check, resolve};
+pub use gate::Gates;
+pub use gdrcopy::probe_gdrcopy;
 pub use gpu::{Gpu, Uuid};
 pub use halyard_hal::{Error, Result};
+pub use imports::Opened;
 pub use memory::{DeviceMemory, HostMemory, Pinned};
-pub use pointer::{Allocation, Allocator, Pointer};
-pub use reaper::{defer, settle};
+pub use mover::{Mark, Mover};
+pub use pointer::{Allocation, Allocator, Pointer, inspect, inspect_if, stays_put};
+pub use pool::{Buffers, Pool};
+pub use reaper::{defer, settle, spawn};
 pub use share::{Export, Import, Ticket};
+pub use shelf::{Share, descriptor_of};
 pub use stream::{Event, Stream};
-pub use watch::{program_has_cuda, program_may_have_cuda};
+pub use watch::{may_be_on_gpu, program_has_cuda, program_may_have_cuda};

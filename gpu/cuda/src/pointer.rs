@@ -7,11 +7,11 @@ use std::ffi::c_void;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 
-use halyard_hal::Result;
+use halyard_hal::{Error, ErrorKind, MemoryKind, Result, Span};
 
 use crate::sys::CUpointer_attribute::*;
 use crate::sys::{self, CUcontext, CUmemorytype, CUpointer_attribute, CUresult};
-use crate::{Context, Gpu, cu};
+use crate::{Context, Gpu, cu, program_has_cuda};
 
 /// The kind of memory at an address.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +55,8 @@ pub struct Allocation {
     /// Pools and virtual memory belong to no context.
     owner: Option<Context>,
     synchronous: bool,
+    /// For virtual memory, whether it was made to be exported as a descriptor.
+    pub(crate) exportable: bool,
 }
 
 /// Asks for several attributes at once, and says whether the driver answered.
@@ -98,6 +100,32 @@ impl Pointer {
     }
 }
 
+/// The span with its kind settled. One on a GPU is checked to lie within its memory, and made safe
+/// to copy outside the program's streams.
+pub fn inspect(span: Span) -> Result<Span> {
+    let asked = !span.is_empty() && span.kind() != MemoryKind::Host && program_has_cuda();
+    let pointer = if asked { Pointer::of(span.address() as u64)? } else { Pointer::Host };
+    let Pointer::Device(first) = pointer else { return Ok(span.with_kind(MemoryKind::Host)) };
+    if span.len() as u64 > first.end() - span.address() as u64 {
+        Allocation::under(span).try_for_each(|allocation| allocation.map(drop))?;
+    }
+    if let Err(why) = first.make_synchronous() {
+        halyard_config::warn_once!("{why}; synchronize the GPU between a cudaMemcpy and a send");
+    }
+    Ok(span.with_kind(MemoryKind::Cuda))
+}
+
+/// [`inspect`], where a span of no stated kind counts as the host's unless `detect`.
+pub fn inspect_if(detect: bool, span: Span) -> Result<Span> {
+    let assumed = !detect && span.kind() == MemoryKind::Unstated;
+    inspect(if assumed { span.with_kind(MemoryKind::Host) } else { span })
+}
+
+/// Whether a span on a GPU may be given to a NIC. Managed pages move.
+pub fn stays_put(span: Span) -> bool {
+    Allocation::of(span.address() as u64).is_ok_and(|it| it.allocator != Allocator::Managed)
+}
+
 impl Allocation {
     /// The allocation at `address`, or an error that says it is not on a GPU.
     pub fn of(address: u64) -> Result<Self> {
@@ -111,6 +139,7 @@ impl Allocation {
         let (mut owner, mut pool): (CUcontext, sys::CUmemoryPool) = (null_mut(), null_mut());
         let (mut base, mut length, mut id, mut ordinal) = (0u64, 0usize, 0u64, 0i32);
         let (mut chunk, mut chunk_length, mut synchronous) = (0u64, 0usize, 0u32);
+        let mut handles = 0u64;
         // SAFETY: each place has the type that the driver documents for its attribute.
         let answered = unsafe {
             ask(
@@ -125,6 +154,7 @@ impl Allocation {
                     (CU_POINTER_ATTRIBUTE_BUFFER_ID, place(&mut id)),
                     (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, place(&mut ordinal)),
                     (CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, place(&mut synchronous)),
+                    (CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, place(&mut handles)),
                 ],
             )
         };
@@ -144,7 +174,26 @@ impl Allocation {
         // SAFETY: a context outlives its allocations.
         let owner = (!owner.is_null()).then(|| unsafe { Context::from_raw(owner) });
         let (gpu, synchronous) = (Gpu::get(ordinal.max(0))?, synchronous != 0);
-        Ok(Self { allocator, base, length, id, gpu, owner, synchronous })
+        let exportable = handles & u64::from(crate::memory::DESCRIPTOR.0) != 0;
+        Ok(Self { allocator, base, length, id, gpu, owner, synchronous, exportable })
+    }
+
+    /// Each allocation or chunk that `span` touches, in order. The last is an error if the span
+    /// leaves GPU memory.
+    pub fn under(span: Span) -> impl Iterator<Item = Result<Self>> {
+        let (start, length) = (span.address() as u64, span.len());
+        let end = start.saturating_add(length as u64);
+        let overrun = move || {
+            let why =
+                format_args!("{length} bytes at {start:#x} pass the end of their GPU allocation");
+            Error::new(ErrorKind::Invalid, why)
+        };
+        let is_chunk = |it: &Self| it.allocator == Allocator::Virtual;
+        std::iter::successors(Some(Self::of(start)), move |last| {
+            let last = last.as_ref().ok().filter(|last| last.end() < end)?;
+            let next = Self::of(last.end()).ok().filter(|next| is_chunk(last) && is_chunk(next));
+            Some(next.ok_or_else(overrun))
+        })
     }
 
     /// The address just past it.
@@ -160,6 +209,20 @@ impl Allocation {
         match Context::current()? {
             Some(current) if current.gpu()?.ordinal == self.gpu.ordinal => Ok(current),
             _ => Context::primary(self.gpu),
+        }
+    }
+
+    /// [`Allocation::context`] of the memory at `address`, with fewer questions where it has one.
+    pub(crate) fn context_at(address: u64) -> Result<Context> {
+        let mut owner: CUcontext = null_mut();
+        // SAFETY: the attribute is a handle, of a context that outlives its allocations.
+        unsafe {
+            match ask(address, [(CU_POINTER_ATTRIBUTE_CONTEXT, place(&mut owner))])
+                && !owner.is_null()
+            {
+                true => Ok(Context::from_raw(owner)),
+                false => Self::of(address)?.context(),
+            }
         }
     }
 
@@ -200,7 +263,7 @@ pub(crate) unsafe fn adopt(number: i32) -> OwnedFd {
     }
 }
 
-fn not_on_gpu(address: u64) -> halyard_hal::Error {
+fn not_on_gpu(address: u64) -> Error {
     let why = format_args!("the address {address:#x} is not in GPU memory");
-    halyard_hal::Error::new(halyard_hal::ErrorKind::Invalid, why)
+    Error::new(ErrorKind::Invalid, why)
 }

@@ -1,22 +1,30 @@
 //! A thread for the driver's calls that wait for running kernels: frees, unregisters and closes.
 //!
 //! A kernel may be waiting for a message, so a thread that moves messages must never make them.
+//! The driver also blocks other threads' copies while such a call waits, so whoever can choose the
+//! moment defers it when the GPU is idle.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Mutex, PoisonError};
+use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{process, thread};
 
 use halyard_config::{debug, warn_once};
-use halyard_hal::Result;
+use halyard_hal::{Error, Result};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use crate::Context;
+use crate::sys::CUstreamCaptureMode;
+use crate::{Context, cu};
 
 type Job = Box<dyn FnOnce() + Send>;
 
 /// The way to the thread, and the process that has it. A forked child has none.
 static REAPER: Mutex<Option<(u32, Sender<Job>)>> = Mutex::new(None);
+
+static PENDING: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `job` on that thread, after all earlier ones, with `context` current.
 pub fn defer(context: Context, job: impl FnOnce() -> Result<()> + Send + 'static) {
@@ -30,9 +38,17 @@ pub fn defer(context: Context, job: impl FnOnce() -> Result<()> + Send + 'static
 
 /// Waits for all that was deferred so far, and says whether it was done in time.
 pub fn settle(timeout: Duration) -> bool {
+    if !is_busy() {
+        return true;
+    }
     let (done, wait) = mpsc::channel();
     submit(Box::new(move || _ = done.send(())));
     wait.recv_timeout(timeout).is_ok()
+}
+
+/// Whether anything that was deferred has yet to be done.
+pub(crate) fn is_busy() -> bool {
+    PENDING.load(SeqCst) > 0
 }
 
 fn submit(job: Job) {
@@ -41,7 +57,10 @@ fn submit(job: Job) {
         *reaper = start().map(|jobs| (process::id(), jobs));
     }
     match &*reaper {
-        Some((owner, jobs)) if *owner == process::id() => _ = jobs.send(job),
+        Some((owner, jobs)) if *owner == process::id() => {
+            PENDING.fetch_add(1, SeqCst);
+            _ = jobs.send(job);
+        }
         // What the job owns may still be in use by the GPU.
         _ => std::mem::forget(job),
     }
@@ -49,13 +68,26 @@ fn submit(job: Job) {
 
 fn start() -> Option<Sender<Job>> {
     let (jobs, queue) = mpsc::channel::<Job>();
-    // A thread inherits its mask, and the program's signals are not ours to take.
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).ok()?;
-    let builder = thread::Builder::new().name("halyard-cuda".into());
-    let thread = builder.spawn(move || queue.into_iter().for_each(|job| job()));
-    _ = mask.thread_set_mask();
-    thread
-        .map_err(|why| warn_once!("cannot start a thread, so GPU memory is not given back: {why}"))
-        .ok()?;
+    spawn(move || {
+        // Otherwise a release would spoil any graph that the program is capturing.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps one value.
+        _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        for job in queue {
+            job();
+            PENDING.fetch_sub(1, SeqCst);
+        }
+    })
+    .map_err(|why| warn_once!("{why}, so GPU memory is not given back"))
+    .ok()?;
     Some(jobs)
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    // A thread inherits its mask.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    let thread = thread::Builder::new().name("halyard-cuda".into()).spawn(work);
+    _ = mask.and_then(|mask| mask.thread_set_mask());
+    thread.map_err(|cause| Error::system("start a thread", cause))
 }

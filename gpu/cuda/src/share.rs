@@ -30,6 +30,26 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    pub(crate) fn new(allocation: &Allocation) -> Result<Self> {
+        let Allocation { base, id, length, gpu, .. } = *allocation;
+        let mut legacy = sys::CUipcMemHandle { reserved: [0; 64] };
+        match allocation.allocator {
+            Allocator::Plain => {
+                let _entered = allocation.context()?.enter()?;
+                // SAFETY: it writes one handle.
+                unsafe { cu!(cuIpcGetMemHandle(&mut legacy, base)) }
+            }
+            Allocator::Virtual if allocation.exportable => Ok(()),
+            Allocator::Virtual => Err(unsupported(
+                "virtual memory is shared only if made with CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
+            )),
+            Allocator::Pool => Err(unsupported("memory from cudaMallocAsync has no IPC handle")),
+            Allocator::Managed => Err(unsupported("managed memory has no IPC handle")),
+        }?;
+        let handle = zerocopy::transmute!(legacy.reserved);
+        Ok(Self { base, length: length as u64, id, gpu: gpu.uuid, handle })
+    }
+
     /// Whether an import needs [`Export::descriptor`] too.
     pub fn needs_descriptor(&self) -> bool {
         self.handle == [0; 64]
@@ -49,22 +69,9 @@ pub struct Export {
 impl Export {
     /// Offers `allocation`, or says why its kind cannot be shared.
     pub fn new(allocation: &Allocation) -> Result<Self> {
-        let Allocation { base, id, length, gpu, .. } = *allocation;
-        let _entered = allocation.context()?.enter()?;
-        let mut legacy = sys::CUipcMemHandle { reserved: [0; 64] };
-        let descriptor = match allocation.allocator {
-            // SAFETY: it writes one handle.
-            Allocator::Plain => unsafe { cu!(cuIpcGetMemHandle(&mut legacy, base)) }.map(|()| None),
-            Allocator::Virtual => export_chunk(base).map(Some).map_err(|why| {
-                unsupported(format_args!(
-                    "{why}; create virtual memory with CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"
-                ))
-            }),
-            Allocator::Pool => Err(unsupported("memory from cudaMallocAsync has no IPC handle")),
-            Allocator::Managed => Err(unsupported("managed memory has no IPC handle")),
-        }?;
-        let handle = zerocopy::transmute!(legacy.reserved);
-        let ticket = Ticket { base, length: length as u64, id, gpu: gpu.uuid, handle };
+        let (ticket, _entered) = (Ticket::new(allocation)?, allocation.context()?.enter()?);
+        let descriptor =
+            ticket.needs_descriptor().then(|| export_chunk(ticket.base)).transpose()?;
         Ok(Self { ticket, descriptor })
     }
 }
@@ -129,6 +136,10 @@ impl Import {
     /// Where the allocation's first byte is in this process.
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    pub(crate) fn context(&self) -> Context {
+        self.context
     }
 
     /// How many bytes are mapped there.

@@ -1,6 +1,7 @@
 //! Streams and events.
 
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use halyard_hal::Result;
 
@@ -120,6 +121,23 @@ impl Event {
         let _entered = self.context.enter()?;
         // SAFETY: both are alive.
         unsafe { cu!(cuEventRecord(self.raw, stream.raw)) }
+    }
+
+    /// Whether nothing runs in its context, or waits to. A driver that cannot tell says yes.
+    pub(crate) fn finds_context_idle(&self) -> bool {
+        /// Enough for an idle GPU to answer, even if it must first turn from another process.
+        const ANSWER: Duration = Duration::from_micros(300);
+        let (start, context) = (Instant::now(), self.context);
+        // SAFETY: both are alive.
+        let record = |_entered| unsafe { cu!(cuCtxRecordEvent(context.raw(), self.raw)) };
+        if context.enter().and_then(record).is_ok() {
+            while let Ok(false) = self.is_reached() {
+                if start.elapsed() > ANSWER {
+                    return false;
+                }
+            }
+        }
+        true
     }
 
     /// Whether its stream has come to it.

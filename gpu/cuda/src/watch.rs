@@ -9,6 +9,8 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
+use halyard_hal::{MemoryKind, Span};
+
 /// The start of the linker's `struct link_map`.
 #[repr(C)]
 struct Library {
@@ -28,6 +30,16 @@ static LOADED: AtomicBool = AtomicBool::new(false);
 pub fn program_may_have_cuda() -> bool {
     // SAFETY: the link is a static, or part of a library that is never closed.
     !unsafe { &*LINK.load(Acquire) }.load(Relaxed).is_null()
+}
+
+/// False only if the span is surely in host memory. [`inspect`](crate::inspect) settles the matter.
+#[inline(always)]
+pub fn may_be_on_gpu(span: Span) -> bool {
+    match span.kind() {
+        MemoryKind::Host => false,
+        MemoryKind::Unstated => program_may_have_cuda(),
+        _ => true,
+    }
 }
 
 /// Whether the driver's library is in this process. Asking does not load it.
