@@ -46,6 +46,7 @@ pub mod raw {
         Buffer, Completion, MatchedQueue, MemoryKind, Packer, Payload, RequestId, SendMode, Span,
     };
 
+    pub use crate::endpoint::StreamQueue;
     pub use crate::engine::Engine;
     pub use crate::wait::{Pace, Pacer, Shared};
 }

@@ -44,7 +44,17 @@ impl<L: RawMutex> Endpoint<L> {
     #[inline]
     pub fn inject(&self, peer: Peer, tag: impl Into<Tag>, bytes: &[u8]) -> Result<bool> {
         // SAFETY: the bytes are borrowed for the whole call.
-        unsafe { self.shared.lock().engine.inject(peer, tag.into(), Span::of(bytes)) }
+        unsafe { self.inject_raw(peer, tag.into(), Span::of(bytes)) }
+    }
+
+    /// [`Endpoint::inject`] from any span.
+    ///
+    /// # Safety
+    /// The span is readable during the call.
+    #[inline(always)]
+    pub unsafe fn inject_raw(&self, peer: Peer, tag: Tag, span: Span) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.shared.lock().engine.inject(peer, tag, span) }
     }
 
     /// Receives a message into `bytes`. If its length is greater than theirs, it was truncated.

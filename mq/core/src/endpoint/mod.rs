@@ -6,6 +6,7 @@ mod builder;
 mod operations;
 mod raw;
 mod requests;
+mod stream;
 
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -17,6 +18,7 @@ use self::active::Handlers;
 pub use self::builder::Builder;
 use self::operations::Operations;
 pub use self::requests::{Completed, Request};
+pub use self::stream::StreamQueue;
 use crate::engine::Engine;
 use crate::one_sided::Domain;
 use crate::slab::Handle;

@@ -2,10 +2,11 @@
 //! that makes no sense fails its sender alone.
 
 use halyard_hal::{
-    Buffer, Envelope, Error, ErrorKind, Flow, Header, Payload, Peer, Result, Sink, Span,
+    Buffer, Envelope, Error, ErrorKind, Flow, Header, MemoryKind, Payload, Peer, Result, Sink, Span,
 };
 
 use super::State;
+use super::gpu::on_gpu;
 use super::link::Assembling;
 use super::receive::{Body, KEPT_INLINE, Receive, Stage, Waiting, fill};
 use super::wire::{self, Frame};
@@ -46,7 +47,8 @@ impl Sink for State {
             }
             _ => return None,
         };
-        let Buffer::Span(span) = self.receives[index].buffer else { return None };
+        let buffer = &self.receives[index].buffer;
+        let (&Buffer::Span(span), None) = (buffer, on_gpu(buffer)) else { return None };
         Some(span.part(offset, length)).filter(|part| part.len() == length)
     }
 
@@ -67,7 +69,9 @@ impl State {
             self.keep_eager(key, envelope.length, payload);
             return Flow::Continue;
         };
-        if let Waiting { buffer: Buffer::Span(span), context } = self.waiting[index] {
+        if let Waiting { buffer: Buffer::Span(span), context } = self.waiting[index]
+            && span.kind() != MemoryKind::Cuda
+        {
             // SAFETY: the poster keeps the span writable.
             unsafe { payload.copy_to_span(span) };
             self.waiting.forget(index);
@@ -82,9 +86,9 @@ impl State {
     fn unpack_whole(&mut self, waiting: u32, key: Key, payload: Payload<'_>) {
         let Waiting { mut buffer, context } = self.waiting.remove(waiting);
         // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
-        unsafe { fill(&mut buffer, 0, payload) };
+        unsafe { fill(&mut self.gpu, &mut buffer, 0, payload) };
         let envelope = Envelope::new(key.source(), key.tag(), payload.len());
-        self.complete_receive(context, envelope, buffer.len());
+        self.end_receive(context, envelope, buffer, Ok(()));
     }
 
     /// With no receive left, a further message could only be copied aside; let it wait in the ring.
@@ -166,6 +170,18 @@ impl State {
                 self.fail_sends(peer, &error);
             }
             Frame::Active { handler, length } => self.on_active(peer, handler, length, payload)?,
+            Frame::GpuOffer(tag) => {
+                let offer = self.gpu.note_offer(peer, payload)?;
+                self.act_on(peer, Frame::Offer(tag, offer), payload)?;
+            }
+            Frame::Borrow { send, receive, length } => {
+                self.on_fetch_from_gpu(peer, send, receive, length, true)?;
+            }
+            Frame::Lend { receive, offset, buffer, length } => {
+                self.on_lend(peer, receive, offset, buffer, length)?;
+            }
+            Frame::Return(buffer) => self.gpu.take_back(peer, buffer)?,
+            Frame::Abort(receive) => self.on_abort(peer, receive)?,
         }
         Some(())
     }
@@ -212,11 +228,11 @@ impl State {
                 let (envelope, left) =
                     (*envelope, (envelope.length - *arrived).checked_sub(payload.len())?);
                 // SAFETY: the poster keeps the buffer writable, and pieces come in order.
-                unsafe { fill(buffer, *arrived, payload) };
+                unsafe { fill(&mut self.gpu, buffer, *arrived, payload) };
                 *arrived += payload.len();
                 if left == 0 {
                     let Receive { buffer, context, .. } = self.receives.remove(index);
-                    self.complete_receive(context, envelope, buffer.len());
+                    self.end_receive(context, envelope, buffer, Ok(()));
                 }
                 left == 0
             }

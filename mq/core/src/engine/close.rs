@@ -40,6 +40,7 @@ impl Engine {
                 self.state.fail(peer, closed());
             }
             self.detach_failed();
+            self.state.await_landings();
         }
         result
     }
@@ -55,6 +56,8 @@ impl Engine {
         if std::mem::replace(&mut self.state.closing, true) || self.process != std::process::id() {
             return Ok(());
         }
+        // A sender waits to hear that we have read its GPU.
+        self.state.await_landings();
         let lingered = !self.is_flushed();
         let flushed = !lingered || self.linger();
         if let Some(directory) = &self.settings.stats {

@@ -8,6 +8,7 @@ mod ages;
 mod arrive;
 mod close;
 mod flow;
+mod gpu;
 mod link;
 mod peers;
 mod pool;
@@ -25,6 +26,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use halyard_config::Settings;
+use halyard_cuda::may_be_on_gpu;
 use halyard_hal::{
     Buffer, Claim, Completion, Error, MatchedQueue, Peer, RequestId, Rest, Result, Selector,
     SendMode, Span, Tag,
@@ -34,6 +36,7 @@ use halyard_select::{Backends, Lane};
 
 pub use self::active::ActiveMessage;
 use self::flow::Flow;
+use self::gpu::Gpu;
 use self::link::Links;
 use self::pool::Pool;
 use self::receive::{Message, Receive, Waiting};
@@ -75,7 +78,7 @@ struct State {
     sends: Slab<Send>,
     completions: Queue<Completion>,
     actives: VecDeque<ActiveMessage>,
-    /// Whether `backlogged`, `transfers` or `failures` may hold anything.
+    /// Whether `backlogged`, `transfers`, `gpu` or `failures` may hold anything.
     chores: bool,
     /// Peers with frames waiting to leave.
     backlogged: Vec<Peer>,
@@ -88,6 +91,7 @@ struct State {
     books: Box<Books>,
     closing: bool,
     service: Service,
+    gpu: Box<Gpu>,
 }
 
 /// Set in the [`RequestId`] of a send. Slab indices stay below it, since memory runs out first.
@@ -142,6 +146,7 @@ impl Engine {
             counters: Counters::default(),
             books: Box::default(),
             closing: false,
+            gpu: Gpu::new(settings, domain.clone(), service.handle()),
             service,
         };
         let (settings, process) = (settings.clone(), std::process::id());
@@ -180,8 +185,8 @@ impl Engine {
             return false;
         }
         self.state.mark_time();
-        // Nobody tells a sender when a shared inbox has room again.
-        if rest == Rest::Timed || !self.state.backlogged.is_empty() {
+        // Nobody tells a sender when a shared inbox has room again, or when a GPU's copy has ended.
+        if rest == Rest::Timed || !self.state.backlogged.is_empty() || self.state.gpu.is_busy() {
             self.sleeper.set_alarm();
         }
         true
@@ -206,11 +211,13 @@ impl Engine {
             self.state.obey_summons();
         }
         any |= self.advance_transfers();
+        any |= self.state.gpu.is_busy() && self.advance_gpu();
         any |= self.transmit_backlog();
         any |= self.detach_failed();
         self.deregister_finished();
         let state = &mut self.state;
-        state.chores = !state.backlogged.is_empty() || state.transfers.can_advance();
+        state.chores =
+            !state.backlogged.is_empty() || state.transfers.can_advance() || state.gpu.is_busy();
         any
     }
 }
@@ -272,6 +279,12 @@ impl MatchedQueue for Engine {
         context: u64,
     ) -> Result<RequestId> {
         let handle = match buffer {
+            Buffer::Span(span) if may_be_on_gpu(span) => self.post_unsettled_receive(
+                selector,
+                (span.address(), span.len()),
+                span.kind(),
+                context,
+            ),
             // Apart, so that a span's fields stay in registers.
             Buffer::Span(span) => self.post_receive(selector, span, context),
             Buffer::Packed(packer) => self.post_packed_receive(selector, packer, context),
@@ -293,7 +306,8 @@ impl MatchedQueue for Engine {
         buffer: Buffer,
         context: u64,
     ) -> Result<RequestId> {
-        let index = self.state.claimed(Handle(claim.0))?;
+        let (index, buffer) =
+            (self.state.claimed(Handle(claim.0))?, self.state.gpu.settle(buffer)?);
         self.receive_kept(index, buffer, context);
         Ok(RequestId(Handle::STALE.0))
     }

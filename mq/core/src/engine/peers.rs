@@ -107,15 +107,20 @@ impl Engine {
                 }
                 News::Lost { peer, error } if self.state.meet(peer).is_some() => {
                     self.detach(peer);
+                    self.state.gpu.take_all_back(peer);
                     self.state.mark_lost(peer, error);
                 }
                 News::Lost { .. } => {}
+                News::Reminder => self.state.gpu.sweep(),
             }
         }
         any
     }
 
     fn attach(&mut self, peer: Peer, lane: Lane, contact: Contact) {
+        if lane == Lane::Loopback || contact.process == Some(self.process) {
+            self.state.gpu.add_kin(peer);
+        }
         let Some(link) = self.state.meet(peer) else { return };
         link.dialled = true;
         match self.backends.attach(lane, peer, contact) {
@@ -161,6 +166,7 @@ impl Engine {
             self.detach(peer);
             self.state.fail_sends(peer, &error);
             self.state.fail_receives(peer, &error);
+            self.state.gpu.forget(peer);
             let link = self.state.links.of(peer);
             let Link { lost, deaf, .. } = std::mem::take(link);
             *link = Link { lost, deaf, dialled: true, ..Link::default() };

@@ -1,9 +1,11 @@
 //! A receive's life, and that of the messages which arrive before theirs.
 
 use halyard_hal::{
-    Buffer, Claim, Envelope, Error, Outcome, Packer, Payload, Peer, Result, Selector, Span,
+    Buffer, Claim, Envelope, Error, MemoryKind, Outcome, Packer, Payload, Peer, Result, Selector,
+    Span,
 };
 
+use super::gpu::Gpu;
 use super::link::Assembling;
 use super::rendezvous::Transfer;
 use super::wire::Offer;
@@ -60,8 +62,12 @@ pub enum Body {
 /// # Safety
 /// The buffer is writable, and has had exactly the earlier bytes.
 #[inline(always)]
-pub unsafe fn fill(buffer: &mut Buffer, offset: usize, payload: Payload<'_>) {
+pub unsafe fn fill(gpu: &mut Gpu, buffer: &mut Buffer, offset: usize, payload: Payload<'_>) {
     match buffer {
+        Buffer::Span(span) if span.kind() == MemoryKind::Cuda => {
+            // SAFETY: the caller's promise, and the receive's end waits for the copy.
+            unsafe { gpu.mover.land(span.part(offset, usize::MAX), payload) }
+        }
         Buffer::Span(span) => {
             let rest = span.part(offset, usize::MAX);
             // A backend may have received the bytes into place.
@@ -103,7 +109,28 @@ impl Engine {
         packer: Box<dyn Packer>,
         context: u64,
     ) -> Result<Handle> {
-        let buffer = Buffer::Packed(packer);
+        self.post_any_receive(selector, Buffer::Packed(packer), context)
+    }
+
+    /// The span comes field by field, so that a caller which seldom comes here can keep it in registers.
+    #[cold]
+    pub(super) fn post_unsettled_receive(
+        &mut self,
+        selector: Selector,
+        (address, length): (*const u8, usize),
+        kind: MemoryKind,
+        context: u64,
+    ) -> Result<Handle> {
+        self.post_any_receive(selector, Span::new(address, length).with_kind(kind).into(), context)
+    }
+
+    fn post_any_receive(
+        &mut self,
+        selector: Selector,
+        buffer: Buffer,
+        context: u64,
+    ) -> Result<Handle> {
+        let buffer = self.state.gpu.settle(buffer)?;
         let Some(index) = self.state.take_message(selector)? else {
             return Ok(self.state.await_message(selector, || buffer, context));
         };
@@ -123,12 +150,12 @@ impl Engine {
             Body::Offer(_) => &[],
         };
         // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
-        unsafe { fill(&mut buffer, 0, bytes.into()) };
+        unsafe { fill(&mut state.gpu, &mut buffer, 0, bytes.into()) };
         let arrived = bytes.len();
         if arrived == envelope.length && !matches!(body, Body::Offer(_)) {
-            state.complete_receive(context, envelope, buffer.len());
+            state.end_receive(context, envelope, buffer, Ok(()));
         } else if let Some(error) = state.links.of(envelope.peer).lost.clone() {
-            state.complete(context, envelope, Outcome::Failed(error));
+            state.end_receive(context, envelope, buffer, Err(error));
         } else {
             let stage = Stage::Eager { envelope, arrived };
             let number = state.books.ages.number();
@@ -295,7 +322,12 @@ impl State {
     pub(super) fn fail_receives(&mut self, peer: Peer, error: &Error) {
         for index in self.receives.find_all(|receive| receive.envelope().peer == peer) {
             let receive = self.receives.remove(index);
-            self.complete(receive.context, receive.envelope(), Outcome::Failed(error.clone()));
+            self.end_receive(
+                receive.context,
+                receive.envelope(),
+                receive.buffer,
+                Err(error.clone()),
+            );
         }
         for index in self.waiting.find_all(|_| true) {
             if self.posted.pattern(index).source() == peer {

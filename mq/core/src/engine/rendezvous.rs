@@ -15,6 +15,7 @@ use halyard_hal::{
 };
 use halyard_select::Lane;
 
+use super::gpu::on_gpu;
 use super::receive::{Body, Receive, Stage, fill};
 use super::send::{self, Send, withdraw};
 use super::wire::{Frame, Offer};
@@ -32,11 +33,11 @@ const PATIENCE: Duration = Duration::from_micros(20);
 #[derive(Clone, Copy)]
 pub struct Transfer {
     pub envelope: Envelope,
-    send: Handle,
+    pub send: Handle,
     /// Where we may read the payload, or 0.
     address: u64,
-    front: usize,
-    back: usize,
+    pub front: usize,
+    pub back: usize,
     mode: Mode,
 }
 
@@ -152,7 +153,7 @@ impl Engine {
 }
 
 impl Transfer {
-    fn fetch(&self, receive: Handle) -> Frame {
+    pub fn fetch(&self, receive: Handle) -> Frame {
         Frame::Fetch {
             send: self.send,
             receive,
@@ -167,10 +168,13 @@ impl State {
     pub(super) fn accept_offer(&mut self, index: u32, envelope: Envelope, offer: Offer) {
         let (handle, receive) = (self.receives.handle(index), &mut self.receives[index]);
         let wanted = offer.length.min(receive.buffer.len());
-        let reach = self.links.of(envelope.peer).route.map(|route| route.reach).unwrap_or_default();
+        let route = self.links.of(envelope.peer).route;
+        let reach = route.map(|route| route.reach).unwrap_or_default();
+        let note = self.gpu.take_note(envelope.peer, offer.send);
+        let reachable = on_gpu(&receive.buffer).is_none_or(|it| self.gpu.nic_reaches(route, it));
         let (get_limit, gets) = (reach.get_limit, reach.transfers.contains(Rights::READ));
         let local = match receive.buffer {
-            Buffer::Span(span) if offer.address != 0 => Some(span.part(0, wanted)),
+            Buffer::Span(span) if offer.address != 0 && reachable => Some(span.part(0, wanted)),
             _ => None,
         };
         let readable = local.is_some() && (gets || get_limit > 0);
@@ -206,11 +210,18 @@ impl State {
             (Mode::Both, _) => self.transfers.helping.push_back(handle),
             (Mode::Stream, _) => {}
         }
-        self.notify(envelope.peer, transfer.fetch(handle));
+        match note {
+            Some(note) => self.pull(envelope.peer, handle, note),
+            None => self.notify(envelope.peer, transfer.fetch(handle)),
+        }
     }
 
     /// The backend has ended the get of a whole payload.
     pub(super) fn on_got(&mut self, peer: Peer, receive: Handle, result: Result<()>) {
+        let Some(&mut Transfer { back, .. }) = self.transfer(peer, receive) else { return };
+        if on_gpu(&self.receives[receive.index()].buffer).is_some() {
+            self.gpu.count_rdma(back, result.as_ref().copied());
+        }
         let Some(transfer) = self.transfer(peer, receive) else { return };
         if let Err(error) = result {
             halyard_config::debug!("streaming a message from {peer}: {error}");
@@ -246,16 +257,16 @@ impl State {
         transfer.front += missing.len();
         self.counters.bytes_streamed += missing.len() as u64;
         // SAFETY: the poster keeps the buffer writable, and the offset was just checked.
-        unsafe { fill(&mut self.receives[receive.index()].buffer, offset, missing) };
+        unsafe { fill(&mut self.gpu, &mut self.receives[receive.index()].buffer, offset, missing) };
         self.finish_if_whole(receive.index());
         Some(())
     }
 
-    fn finish_if_whole(&mut self, index: u32) {
+    pub(super) fn finish_if_whole(&mut self, index: u32) {
         let Stage::Rendezvous(transfer) = self.receives[index].stage else { return };
         if transfer.front == transfer.back {
             let Receive { buffer, context, .. } = self.receives.remove(index);
-            self.complete_receive(context, transfer.envelope, buffer.len());
+            self.end_receive(context, transfer.envelope, buffer, Ok(()));
             if transfer.mode != Mode::Stream {
                 self.notify(transfer.envelope.peer, Frame::Done(transfer.send));
             }
@@ -270,6 +281,7 @@ impl State {
         if let Some((index, _)) = found {
             self.unexpected.remove(index);
             self.remove_message(index);
+            self.gpu.take_note(peer, send);
             self.notify(peer, Frame::Cancelled(send));
         }
     }
@@ -278,7 +290,7 @@ impl State {
 /// The sender's side. Each answer is `None` if the frame breaks the protocol.
 impl State {
     /// The send to `peer` that a frame names; `Some(None)` if we have given up on that peer.
-    fn answered(&mut self, peer: Peer, send: Handle) -> Option<Option<&mut Send>> {
+    pub(super) fn answered(&mut self, peer: Peer, send: Handle) -> Option<Option<&mut Send>> {
         if self.links.of(peer).deaf.is_some() {
             return Some(None);
         }
@@ -294,6 +306,9 @@ impl State {
         confirm: bool,
     ) -> Option<()> {
         let Some(send) = self.answered(peer, handle)? else { return Some(()) };
+        if on_gpu(&send.buffer).is_some() {
+            return self.on_fetch_from_gpu(peer, handle, receive, length, false);
+        }
         (send.stage == send::Stage::Offered && length <= send.envelope.length).then_some(())?;
         send.stage = send::Stage::Fetched { receive, length, confirm };
         self.links.of(peer).streams.push_back(handle.index());

@@ -110,6 +110,9 @@ impl Engine {
         ] {
             statistics.add(name, value);
         }
+        for (name, value) in state.gpu.counters() {
+            statistics.add(&format!("cuda.{name}"), value);
+        }
         for &path in Path::ALL {
             let traffic = self.domain.traffic(path);
             statistics.add(&format!("one_sided.{}.operations", path.name()), traffic.operations);

@@ -3,6 +3,9 @@
 //! A short message with a clear way is one frame and needs no record. Any other takes its turn in
 //! its link's queue, and is eager or offered according to the state of things when it leaves.
 
+use std::mem::MaybeUninit;
+
+use halyard_cuda::may_be_on_gpu;
 use halyard_hal::{
     Buffer, Envelope, Error, MatchedQueue, Outcome, Payload, Peer, Registration, Result, SendMode,
     Span, Tag,
@@ -11,6 +14,7 @@ use halyard_hal::{
 use halyard_select::Lane;
 
 use super::flow::{ALLOWANCE, Throttle, cost};
+use super::gpu::on_gpu;
 use super::wire::Frame;
 use super::{Engine, State, invalid};
 use crate::slab::Handle;
@@ -28,7 +32,7 @@ pub struct Send {
     /// What lets the receiver get the payload.
     pub registration: Option<(Lane, Registration)>,
     /// The engine's own copy of the payload, if `buffer` points to one.
-    copy: Vec<u8>,
+    pub copy: Vec<u8>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,6 +63,9 @@ impl Engine {
         let Some(link) = self.state.links.get(peer) else { return false };
         let (true, Some(route)) = (length < link.express_below, &link.route) else { return false };
         let Some(allowance) = link.allowance.checked_sub(cost(length)) else { return false };
+        if may_be_on_gpu(span) && self.state.gpu.claims(span.address(), length, span.kind()) {
+            return false;
+        }
         // SAFETY: the caller's promise.
         let payload = unsafe { Payload::new(span.address(), length) };
         let sent =
@@ -91,6 +98,7 @@ impl Engine {
         mode: SendMode,
         context: u64,
     ) -> Result<Option<Handle>> {
+        let buffer = self.state.gpu.settle(buffer)?;
         let envelope = Envelope::new(peer, tag, buffer.len());
         self.prepare_to_send(peer, envelope.length)?;
         let (stage, number) = (Stage::Queued(mode), self.state.books.ages.number());
@@ -124,6 +132,9 @@ impl Engine {
             )));
         }
         self.prepare_to_send(peer, 0)?;
+        let mut room = MaybeUninit::<[u8; Self::MAX_INJECT]>::uninit();
+        // SAFETY: the caller's promise, and the length was just checked.
+        let span = unsafe { self.state.gpu.bring_to_host(span, room.as_mut_ptr().cast()) }?;
         let link = self.state.links.of(peer);
         if length < link.express_below {
             link.allowance = link.allowance.max(cost(length));
@@ -177,6 +188,9 @@ impl Engine {
 impl State {
     /// Ends a send that is in no queue.
     pub(super) fn finish_send(&mut self, index: u32, outcome: Outcome) {
+        if on_gpu(&self.sends[index].buffer).is_some() {
+            self.gpu.end_send(self.sends.handle(index), &self.sends[index], &outcome);
+        }
         let Send { envelope, context, registration, copy, .. } = self.sends.remove(index);
         if let Some(registration) = registration {
             self.transfers.unneeded.push(registration);

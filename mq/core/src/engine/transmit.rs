@@ -4,6 +4,7 @@ use halyard_hal::{Buffer, Outcome, Payload, Peer, Rights, SendMode};
 use halyard_select::Backends;
 
 use super::flow::Throttle;
+use super::gpu::on_gpu;
 use super::link::Route;
 use super::receive::KEPT_INLINE;
 use super::send::{Send, Stage};
@@ -15,16 +16,16 @@ use crate::slab::Handle;
 const BURST: u32 = 64;
 
 /// Why a send's next frame did not leave.
-enum Stop {
+pub enum Stop {
     Full,
     PackerStalled,
 }
 
 /// The way to one peer.
-struct Way<'a> {
-    backends: &'a mut Backends,
-    route: Route,
-    peer: Peer,
+pub struct Way<'a> {
+    pub backends: &'a mut Backends,
+    pub route: Route,
+    pub peer: Peer,
     frames: u32,
 }
 
@@ -73,7 +74,13 @@ impl Engine {
             } else if let Some(index) = link.queue.front().copied().filter(unheld) {
                 let handle = state.sends.handle(index);
                 let send = &mut state.sends[index];
-                stopped = way.advance_queued(send, handle, link.throttle).err();
+                stopped = match on_gpu(&send.buffer) {
+                    Some(span) => {
+                        let means = (&mut *state.gpu, &mut state.pool);
+                        way.advance_from_gpu(means, (send, span), handle, link.throttle).err()
+                    }
+                    None => way.advance_queued(send, handle, link.throttle).err(),
+                };
                 let complete = send.stage == Stage::Eager && send.sent == send.envelope.length;
                 if complete || send.stage == Stage::Offered {
                     link.queue.pop_front();
@@ -113,31 +120,34 @@ impl Engine {
 }
 
 impl Way<'_> {
-    fn count(&mut self, sent: bool) -> Result<(), Stop> {
+    pub fn count(&mut self, sent: bool) -> Result<(), Stop> {
         self.frames += u32::from(sent);
         if sent { Ok(()) } else { Err(Stop::Full) }
     }
 
-    fn notify(&mut self, frame: Frame) -> Result<(), Stop> {
+    pub fn notify(&mut self, frame: Frame) -> Result<(), Stop> {
         let sent =
             self.backends.send(self.route.lane, self.peer, frame.header(), frame.tail().payload());
         self.count(sent)
     }
 
+    pub fn eager_limit(&self, throttle: Throttle) -> usize {
+        match throttle {
+            Throttle::Open => self.route.reach.eager_limit.min(MAX_EAGER),
+            _ => KEPT_INLINE,
+        }
+    }
+
     /// Sends the next frame of the send at the head of the queue.
-    fn advance_queued(
+    pub fn advance_queued(
         &mut self,
         send: &mut Send,
         handle: Handle,
         throttle: Throttle,
     ) -> Result<(), Stop> {
         let (tag, length) = (send.envelope.tag, send.envelope.length);
-        let eager_limit = match throttle {
-            Throttle::Open => self.route.reach.eager_limit.min(MAX_EAGER),
-            _ => KEPT_INLINE,
-        };
         match send.stage {
-            Stage::Queued(SendMode::Standard) if length <= eager_limit => {
+            Stage::Queued(SendMode::Standard) if length <= self.eager_limit(throttle) => {
                 self.send_piece(Frame::Eager { tag, length }, send, length)?;
                 send.stage = Stage::Eager;
             }

@@ -20,6 +20,11 @@ const CANCELLED: u8 = 7;
 const THROTTLE: u8 = 8;
 const GOODBYE: u8 = 9;
 const ACTIVE: u8 = 10;
+const GPU_OFFER: u8 = 11;
+const BORROW: u8 = 12;
+const LEND: u8 = 13;
+const RETURN: u8 = 14;
+const ABORT: u8 = 15;
 
 /// The longest eager message: its length shares the header with its tag.
 pub const MAX_EAGER: usize = (1 << (128 - Tag::BITS)) - 1;
@@ -71,6 +76,24 @@ pub enum Frame {
         handler: u32,
         length: usize,
     },
+    /// An offer from a GPU to a local peer. It carries all the ways to the payload.
+    GpuOffer(Tag),
+    /// A `Fetch` of such an offer, from a receiver that has mapped the sender's bounce buffers.
+    Borrow {
+        send: Handle,
+        receive: Handle,
+        length: usize,
+    },
+    /// Like `Data`, but the bytes are in one of those buffers, which is the receiver's until `Return`.
+    Lend {
+        receive: Handle,
+        offset: usize,
+        buffer: usize,
+        length: usize,
+    },
+    Return(usize),
+    /// No more of what this receive fetched will come, since the sender cannot read its GPU.
+    Abort(Handle),
 }
 
 /// Up to four words that follow a header in place of a caller's bytes.
@@ -124,6 +147,11 @@ impl Frame {
             Self::Throttle(level) => (THROTTLE, [level as u64, 0]),
             Self::Goodbye => (GOODBYE, [0, 0]),
             Self::Active { handler, length } => (ACTIVE, [handler.into(), length as u64]),
+            Self::GpuOffer(tag) => (GPU_OFFER, tagged(tag, 0)),
+            Self::Borrow { send, receive, .. } => (BORROW, [send.0, receive.0]),
+            Self::Lend { receive, offset, .. } => (LEND, [receive.0, offset as u64]),
+            Self::Return(buffer) => (RETURN, [buffer as u64, 0]),
+            Self::Abort(receive) => (ABORT, [receive.0, 0]),
         };
         Header { words, kind }
     }
@@ -136,6 +164,8 @@ impl Frame {
                 Tail::new([offer.length as u64, offer.send.0, offer.address, offer.key])
             }
             Self::Fetch { length, confirm, .. } => Tail::new([length as u64, confirm.into()]),
+            Self::Borrow { length, .. } => Tail::new([length as u64]),
+            Self::Lend { buffer, length, .. } => Tail::new([buffer as u64, length as u64]),
             _ => Tail::new([]),
         }
     }
@@ -167,6 +197,17 @@ impl Frame {
             THROTTLE => Self::Throttle(*Throttle::ALL.get(first as usize)?),
             GOODBYE => Self::Goodbye,
             ACTIVE => Self::Active { handler: first.try_into().ok()?, length: second as usize },
+            GPU_OFFER => Self::GpuOffer(tag),
+            BORROW => {
+                let [length] = Tail::read(payload)?.map(|word| word as usize);
+                Self::Borrow { send: Handle(first), receive: Handle(second), length }
+            }
+            LEND => {
+                let [buffer, length] = Tail::read(payload)?.map(|word| word as usize);
+                Self::Lend { receive: Handle(first), offset: second as usize, buffer, length }
+            }
+            RETURN => Self::Return(first as usize),
+            ABORT => Self::Abort(Handle(first)),
             _ => return None,
         })
     }

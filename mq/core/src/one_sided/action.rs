@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
-use halyard_hal::{Span, cpu};
+use halyard_hal::{MemoryKind, Span, cpu};
 
 use super::Rights;
 use super::atomic::AnyAtomic;
@@ -36,6 +36,21 @@ impl Action {
             Self::Put(_) => Rights::WRITE,
             Self::Get(_) => Rights::READ,
             Self::Atomic(..) => Rights::ATOMIC,
+        }
+    }
+
+    /// False only if its local memory is surely the host's.
+    #[inline(always)]
+    pub fn may_be_on_gpu(&self) -> bool {
+        matches!(*self, Self::Put(span) | Self::Get(span) if halyard_cuda::may_be_on_gpu(span))
+    }
+
+    /// Its local span, if that is known to be on a GPU.
+    #[inline]
+    pub fn on_gpu(&self) -> Option<Span> {
+        match *self {
+            Self::Put(span) | Self::Get(span) if span.kind() == MemoryKind::Cuda => Some(span),
+            _ => None,
         }
     }
 

@@ -42,6 +42,7 @@ struct Slot {
     origin: AtomicU64,
     length: AtomicU64,
     address: AtomicU64,
+    gpu_serial: AtomicU64,
     state: AtomicU8,
     rights: AtomicU8,
     mappable: AtomicU8,
@@ -53,6 +54,8 @@ pub(super) struct Listing {
     pub key: Key,
     /// Its first byte in the owner's process.
     pub address: u64,
+    /// 0 for host memory. On a GPU, a number that tells it from other regions with the same key.
+    pub gpu_serial: u64,
 }
 
 /// A mapping of a board, the owner's or a peer's.
@@ -96,12 +99,13 @@ impl Board {
     }
 
     /// Lists a region and returns its slot, if one is free. One thread at a time may call it.
-    pub fn list(&self, Listing { key, address }: Listing) -> Option<usize> {
+    pub fn list(&self, Listing { key, address, gpu_serial }: Listing) -> Option<usize> {
         let index = window(key.id).find(|&slot| self.is_free(slot))?;
         let slot = &self.layout().slots[index];
         slot.origin.store(key.origin, Relaxed);
         slot.length.store(key.length, Relaxed);
         slot.address.store(address, Relaxed);
+        slot.gpu_serial.store(gpu_serial, Relaxed);
         slot.rights.store(key.rights.bits(), Relaxed);
         slot.mappable.store(key.mappable.into(), Relaxed);
         // After the rest: a peer may pair this key with the state of the slot's last listing.
@@ -148,7 +152,8 @@ impl Board {
                 // No atomic goes by a listing.
                 atomic_domain: super::AtomicDomain::Cpu,
             };
-            work(Listing { key, address: slot.address.load(Relaxed) })
+            let (address, gpu_serial) = (slot.address.load(Relaxed), slot.gpu_serial.load(Relaxed));
+            work(Listing { key, address, gpu_serial })
         });
         self.release(seat);
         result

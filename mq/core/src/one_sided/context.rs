@@ -71,8 +71,18 @@ impl Context {
     /// Fills `into` from `from`.
     #[inline(always)]
     pub fn get(&mut self, from: Location<'_>, into: &mut [u8]) -> Result<()> {
+        // SAFETY: the bytes are borrowed for the whole call.
+        unsafe { self.get_raw(from, Span::of_mut(into)) }
+    }
+
+    /// [`get`](Self::get) into any span.
+    ///
+    /// # Safety
+    /// `into` is writable during the call, and apart from the target.
+    #[inline(always)]
+    pub unsafe fn get_raw(&mut self, from: Location<'_>, into: Span) -> Result<()> {
         // SAFETY: `outcome` ends the loan.
-        unsafe { self.start_get(from, Span::of_mut(into), Notify::CALLER) }?;
+        unsafe { self.start_get(from, into, Notify::CALLER) }?;
         self.router.outcome()
     }
 

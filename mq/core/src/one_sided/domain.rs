@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use halyard_config::Settings;
-use halyard_hal::{Peer, Result, Span};
+use halyard_hal::{MemoryKind, Peer, Result, Span};
 
+use super::gpu::Gpu;
 use super::nic::Nic;
 use super::segment::Segment;
 use super::server::Server;
@@ -82,7 +83,8 @@ impl Domain {
         job: Option<[u8; 16]>,
         offerings: Vec<Offering>,
     ) -> Result<(Self, Service)> {
-        let table = Arc::new(Table::new(settings.one_sided_map, Nic::new(settings, &offerings)));
+        let nic = Nic::new(settings, &offerings);
+        let table = Arc::new(Table::new(settings.one_sided_map, nic, Gpu::new(settings)));
         let served = table.clone();
         let factory = Box::new(move |channel| Box::new(Server::new(served.clone(), channel)) as _);
         let service = Service::start(settings, job, offerings, factory)?;
@@ -102,7 +104,7 @@ impl Domain {
         Region::open(&self.0.table, segment.span(), Memory::Allocated(segment), options)
     }
 
-    /// A region over the caller's memory: heap, stack or static data.
+    /// A region over the caller's memory: heap, stack, static data or a GPU's.
     ///
     /// A span from null, such as `Span::new(null(), usize::MAX)`, opens whatever is mapped in its
     /// range at the time of each operation.
@@ -111,7 +113,13 @@ impl Domain {
     /// Until the region is dropped, peers may do to the memory what its rights allow, so no Rust
     /// reference may cover what they write, and what they are using must stay mapped.
     pub unsafe fn register(&self, span: Span, options: Options) -> Result<Region> {
-        Region::open(&self.0.table, span, Memory::Lent, options)
+        let span = self.gpu().inspect(span)?;
+        let memory = if span.kind() == MemoryKind::Cuda { Memory::Gpu } else { Memory::Lent };
+        Region::open(&self.0.table, span, memory, options)
+    }
+
+    pub(crate) fn gpu(&self) -> &Gpu {
+        &self.0.table.gpu
     }
 
     /// Like [`register`](Self::register), but moves the pages under `span` into memory that local

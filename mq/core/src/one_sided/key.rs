@@ -15,6 +15,9 @@ pub enum AtomicDomain {
     /// The owner's NIC, so that other machines need no help from the owner's service thread.
     /// Everybody's atomics go through that NIC, the owner's too.
     Nic,
+    /// The owner's Halyard, which copies the word from its GPU and back under a lock. A region on a
+    /// GPU has this domain in place of `Cpu`. A kernel's own atomics are no part of it.
+    Owner,
 }
 
 /// All that a peer needs to know of a region.
@@ -96,7 +99,7 @@ impl Key {
     /// The key that [`Key::pack`] turned into `bytes`.
     pub fn unpack(bytes: &[u8]) -> Result<Self> {
         let parse = |packed: Packed| {
-            let domains = [AtomicDomain::Cpu, AtomicDomain::Nic];
+            let domains = [AtomicDomain::Cpu, AtomicDomain::Nic, AtomicDomain::Owner];
             (packed.format == FORMAT).then_some(Self {
                 atomic_domain: *domains.get(usize::from(packed.atomic_domain))?,
                 id: packed.id.get(),
@@ -163,14 +166,22 @@ pub(super) enum Refusal {
     Alignment,
     Unmapped,
     Nic,
+    Gpu,
 }
 
 pub(super) type Verdict<T> = std::result::Result<T, Refusal>;
 
 impl Refusal {
     pub fn from_number(number: u32) -> Option<Self> {
-        let all =
-            [Self::Key, Self::Range, Self::Rights, Self::Alignment, Self::Unmapped, Self::Nic];
+        let all = [
+            Self::Key,
+            Self::Range,
+            Self::Rights,
+            Self::Alignment,
+            Self::Unmapped,
+            Self::Nic,
+            Self::Gpu,
+        ];
         all.into_iter().find(|&refusal| refusal as u32 == number)
     }
 
@@ -184,6 +195,7 @@ impl Refusal {
             Self::Alignment => (ErrorKind::Invalid, "an atomic must be aligned to its size"),
             Self::Unmapped => (ErrorKind::Access, "that memory is unmapped or protected"),
             Self::Nic => (ErrorKind::System, "the owner's NIC failed; its log says how"),
+            Self::Gpu => (ErrorKind::System, "the owner's GPU failed; its log says how"),
         };
         let verb = match access.needs {
             Rights::READ => "get",

@@ -9,11 +9,12 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use halyard_hal::{Descriptor, Error, ErrorKind, Payload, Peer, Span};
+use halyard_hal::{Descriptor, Error, ErrorKind, MemoryKind, Payload, Peer, Span};
 use zerocopy::IntoBytes;
 
 use super::action::Action;
 use super::flights::Flights;
+use super::gpu::Gpu;
 use super::key::{Access, Refusal};
 use super::notify::{Audience, Reports};
 use super::stream::{self, Stream};
@@ -104,6 +105,7 @@ pub(super) struct Link {
     peer: Peer,
     local: bool,
     stream: Stream,
+    gpu: Arc<Gpu>,
     pending: VecDeque<Operation>,
     /// How many of `pending`, from the front, have handed all their requests to the stream.
     sent: usize,
@@ -113,9 +115,9 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(peer: Peer, socket: Arc<Descriptor>, local: bool) -> Self {
+    pub fn new(peer: Peer, socket: Arc<Descriptor>, local: bool, gpu: Arc<Gpu>) -> Self {
         let (stream, flights) = (Stream::new(socket, local), Flights::default());
-        Self { peer, local, stream, pending: VecDeque::new(), sent: 0, flights, fenced: false }
+        Self { peer, local, stream, gpu, pending: VecDeque::new(), sent: 0, flights, fenced: false }
     }
 
     pub fn peer(&self) -> Peer {
@@ -232,8 +234,17 @@ impl Link {
                 Action::Put(lent) => operation.kept.as_deref().map_or(lent, Span::of),
                 _ => Span::of(&[]),
             };
+            let (mut payload, mut copy) = (payload.part(offset, CHUNK), Vec::new());
             // SAFETY: the source was kept, or `start`'s caller still lends it.
-            unsafe { self.stream.push(request.as_bytes(), payload.part(offset, CHUNK)) }?;
+            unsafe {
+                if payload.kind() == MemoryKind::Cuda {
+                    copy.resize(payload.len(), 0);
+                    // Part of the put may be out, so the link cannot go on after a failure.
+                    self.gpu.copy(Span::of_mut(&mut copy), payload).map_err(io::Error::other)?;
+                    payload = Span::of(&copy);
+                }
+                self.stream.push(request.as_bytes(), payload)?;
+            }
             operation.sent += 1;
             self.sent += usize::from(operation.sent == operation.requests());
             moved = true;
@@ -267,6 +278,11 @@ impl Link {
                 (None, Action::Atomic(it, result)) => unsafe {
                     it.deliver(reply.value.get(), result)
                 },
+                (None, _) if into.kind() == MemoryKind::Cuda => {
+                    // SAFETY: likewise.
+                    let copied = unsafe { self.gpu.copy(into, payload) };
+                    operation.failure = operation.failure.take().or(copied.err());
+                }
                 // SAFETY: likewise, and the payload is as long as `into`.
                 (None, _) => unsafe { Action::Get(into).apply(payload.address()) },
             }

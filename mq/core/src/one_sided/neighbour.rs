@@ -71,11 +71,17 @@ impl Neighbour {
                 return Ok(Attempt::MapFirst);
             }
             // SAFETY: the caller's promise.
-            let copied = unsafe { copy(process, listing, offset, action) };
+            let copied =
+                listing.gpu_serial == 0 && unsafe { copy(process, listing, offset, action) };
             Ok(if copied { Attempt::Done(super::Path::CrossMemory) } else { Attempt::Declined })
         };
         // Only the owner knows whether a key that is not on its board is wrong.
         self.board.claim(self.seat, access.key, attempt).unwrap_or(Ok(Attempt::Declined))
+    }
+
+    /// See [`Board::claim`].
+    pub fn claim<T>(&self, key: u64, work: impl FnOnce(Listing) -> T) -> Option<T> {
+        self.board.claim(self.seat, key, work)
     }
 }
 

@@ -70,6 +70,12 @@ impl Location<'_> {
         Self { peer, key, address, remote: None }
     }
 
+    /// The owner of its region.
+    #[inline]
+    pub const fn peer(&self) -> Peer {
+        self.peer
+    }
+
     #[inline(always)]
     pub(super) fn access(&self, action: &Action) -> Access {
         let (length, needs) = (action.length() as u64, action.needs());

@@ -9,6 +9,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use halyard_config::warn_once;
+use halyard_cuda::Share;
 use halyard_hal::{Descriptor, Peer, Span, cpu};
 use nix::sys::socket::{Shutdown, shutdown};
 use zerocopy::{FromZeros, IntoBytes};
@@ -17,7 +18,7 @@ use super::action::Action;
 use super::key::{Access, Refusal, Verdict};
 use super::stream::Stream;
 use super::table::{Entry, Table};
-use super::wire::{CHUNK, Exposure, Greeting, Mapping, Reply, Request, Task, Welcome};
+use super::wire::{CHUNK, Exposure, Greeting, Mapping, Reply, Request, Shares, Task, Welcome};
 use crate::service::{Channel, Next, Served};
 
 /// The bytes that one turn may fetch, before other channels have theirs.
@@ -87,6 +88,11 @@ impl Server {
     fn serve(&mut self, task: Task, payload: Span, chained: bool) -> Verdict<io::Result<()>> {
         let nothing = Span::of(&[]);
         Ok(match task {
+            Task::Descriptor(token) => {
+                let file = self.local.then(|| halyard_cuda::descriptor_of(token)).flatten();
+                self.answer(&[], file.as_deref())
+            }
+            Task::Share(id) => self.share(&*self.table.find(id)?),
             Task::Hello => self.welcome(),
             Task::Map(id) => self.describe(&*self.table.find(id)?),
             Task::Expose(id) => self.expose(&*self.table.find(id)?),
@@ -98,11 +104,19 @@ impl Server {
                 let length = if whole { access.length as usize } else { length };
                 let target = entry.reach(entry.key, access, length)?;
                 // SAFETY: the entry is held and admits it, and the payload is in the inbox.
-                unsafe { Action::Put(payload).apply(target) };
+                unsafe { self.table.apply(&entry, Action::Put(payload), target) }?;
                 self.reply(0, 0, nothing)
             }
             Task::Get(access, length) => {
-                let (_held, source) = self.reach(access, length)?;
+                let (entry, mut source) = self.reach(access, length)?;
+                let mut copy = vec![0; if entry.gpu_serial == 0 { 0 } else { length }];
+                if !copy.is_empty() {
+                    // SAFETY: the entry is held and admits it.
+                    unsafe {
+                        self.table.apply(&entry, Action::Get(Span::of_mut(&mut copy)), source)
+                    }?;
+                    source = copy.as_mut_ptr();
+                }
                 self.reply(0, 0, Span::new(source, length))
             }
             Task::Atomic(access, atomic) => {
@@ -148,6 +162,16 @@ impl Server {
             seat: self.seat.map_or(u64::MAX, |seat| seat as u64).into(),
         };
         self.answer(welcome.as_bytes(), showcase.map(|showcase| &showcase.file))
+    }
+
+    fn share(&mut self, entry: &Entry) -> io::Result<()> {
+        let explain = |why| {
+            warn_once!("local peers reach a region on a GPU more slowly than by CUDA IPC: {why}")
+        };
+        let describe = || Shares::new(entry.gpu_serial, &Share::all_of(entry.span)?);
+        let shares =
+            (self.local && entry.gpu_serial != 0).then(|| describe().map_err(explain).ok());
+        self.answer(shares.flatten().unwrap_or_else(Shares::new_zeroed).as_bytes(), None)
     }
 
     fn expose(&mut self, entry: &Entry) -> io::Result<()> {

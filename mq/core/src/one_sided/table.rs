@@ -12,10 +12,11 @@ use std::sync::{Arc, OnceLock};
 
 use halyard_config::warn_once;
 use halyard_hal::lock::{Mutex, SleepLock};
-use halyard_hal::{Descriptor, Error, ErrorKind, Registration, Result, Span};
+use halyard_hal::{Descriptor, Error, ErrorKind, MemoryKind, Registration, Result, Span};
 
 use super::action::Action;
 use super::board::{Board, Listing, SEATS};
+use super::gpu::Gpu;
 use super::key::{Access, Key, Refusal, Verdict};
 use super::nic::Nic;
 use super::segment::{Pages, Segment};
@@ -28,6 +29,8 @@ pub(super) enum Memory {
     Allocated(Segment),
     Shared(Sharing),
     Lent,
+    /// Lent, and on a GPU.
+    Gpu,
 }
 
 impl Memory {
@@ -35,7 +38,7 @@ impl Memory {
         match self {
             Self::Allocated(segment) => Some(segment),
             Self::Shared(sharing) => Some(sharing.segment()),
-            Self::Lent => None,
+            Self::Lent | Self::Gpu => None,
         }
     }
 }
@@ -45,6 +48,8 @@ pub(super) struct Entry {
     pub key: Key,
     pub span: Span,
     pub memory: Memory,
+    /// See [`Listing::gpu_serial`].
+    pub gpu_serial: u64,
     slot: Option<usize>,
     /// With the NIC, once that has been tried.
     registration: OnceLock<Option<Registration>>,
@@ -96,19 +101,21 @@ pub(super) struct Table {
     /// Whether regions may be mapped, by us and by peers.
     pub mapping: bool,
     pub nic: Nic,
+    pub gpu: Arc<Gpu>,
     process: u32,
     showcase: OnceLock<Option<Showcase>>,
     state: Mutex<SleepLock, State>,
 }
 
 impl Table {
-    pub fn new(mapping: bool, nic: Nic) -> Self {
+    pub fn new(mapping: bool, nic: Nic, gpu: Gpu) -> Self {
         let mut state = State::default();
         let (identity, process) = (state.random(), process::id());
         Self {
             identity,
             mapping,
             nic,
+            gpu: Arc::new(gpu),
             process,
             showcase: OnceLock::new(),
             state: Mutex::new(state),
@@ -138,7 +145,12 @@ impl Table {
         if address.checked_add(length).is_none() {
             return invalid(format!("{length} bytes at {address:#x} pass the end of memory"));
         }
-        let (atomic_domain, registration) = (options.atomic_domain, OnceLock::new());
+        let (on_gpu, registration) = (matches!(memory, Memory::Gpu), OnceLock::new());
+        let atomic_domain = match options.atomic_domain {
+            AtomicDomain::Nic => AtomicDomain::Nic,
+            _ if on_gpu => AtomicDomain::Owner,
+            _ => AtomicDomain::Cpu,
+        };
         if atomic_domain == AtomicDomain::Nic {
             if !(address | length).is_multiple_of(8) {
                 let what = format_args!("{length} bytes at {address:#x}");
@@ -171,12 +183,13 @@ impl Table {
         let origin = if options.zero_based { 0 } else { address };
         let mappable = self.mapping && memory.segment().is_some();
         let key = Key { id, origin, length, rights: options.rights, mappable, atomic_domain };
-        let slot = board.and_then(|board| board.list(Listing { key, address }));
+        let gpu_serial = if on_gpu { state.random() | 1 } else { 0 };
+        let slot = board.and_then(|board| board.list(Listing { key, address, gpu_serial }));
         if board.is_some() && slot.is_none() {
             let count = state.entries.len();
             warn_once!("with {count} regions open, local peers reach some by a slower path");
         }
-        let entry = Arc::new(Entry { key, span, memory, slot, registration });
+        let entry = Arc::new(Entry { key, span, memory, gpu_serial, slot, registration });
         state.entries.insert(id, entry.clone());
         Ok(entry)
     }
@@ -190,7 +203,8 @@ impl Table {
     pub fn expose(&self, entry: &Entry) -> Option<Registration> {
         let Entry { span, key, .. } = *entry;
         let register = || {
-            (self.nic.is_allowed() && !span.address().is_null() && !span.is_empty())
+            let barred = entry.gpu_serial != 0 && !self.gpu.suits_nic(span);
+            (self.nic.is_allowed() && !barred && !span.address().is_null() && !span.is_empty())
                 .then_some(())?;
             let explain =
                 |error| warn_once!("{error}. Other machines reach that region more slowly");
@@ -212,7 +226,7 @@ impl Table {
     /// `entry` is held and has admitted it there, and its local memory is valid.
     pub unsafe fn apply(&self, entry: &Entry, action: Action, target: *mut u8) -> Verdict<()> {
         match action {
-            Action::Atomic(atomic, result) if !entry.key.suits_cpu(&action) => {
+            Action::Atomic(atomic, result) if entry.key.atomic_domain == AtomicDomain::Nic => {
                 let registration = self.expose(entry).ok_or(Refusal::Nic)?;
                 let earlier = self.nic.run(atomic, target, registration).map_err(|error| {
                     warn_once!("the NIC could not run an atomic on our own memory: {error}");
@@ -220,6 +234,13 @@ impl Table {
                 })?;
                 // SAFETY: the caller's promise.
                 unsafe { atomic.deliver(earlier, result) }
+            }
+            _ if entry.gpu_serial != 0 => {
+                // SAFETY: the caller's promise.
+                unsafe { self.gpu.apply(action, target, MemoryKind::Cuda) }.map_err(|error| {
+                    warn_once!("cannot reach a region on our own GPU: {error}");
+                    Refusal::Gpu
+                })?
             }
             // SAFETY: the caller's promise.
             _ => unsafe { action.apply(target) },

@@ -14,6 +14,8 @@ pub enum Path {
     Mapped,
     /// Cross-memory attach: the kernel copies between two local processes.
     CrossMemory,
+    /// CUDA IPC: a copy between the GPU memory of two local processes.
+    Ipc,
     /// RDMA: the two NICs carry it out.
     Native,
     /// A request that the target's service thread carries out.
@@ -22,13 +24,15 @@ pub enum Path {
 
 impl Path {
     /// Every path, fastest first.
-    pub const ALL: &[Self] = &[Self::Mapped, Self::CrossMemory, Self::Native, Self::Served];
+    pub const ALL: &[Self] =
+        &[Self::Mapped, Self::CrossMemory, Self::Ipc, Self::Native, Self::Served];
 
     /// The path's name in statistics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Mapped => "mapped",
             Self::CrossMemory => "cross_memory",
+            Self::Ipc => "ipc",
             Self::Native => "native",
             Self::Served => "served",
         }

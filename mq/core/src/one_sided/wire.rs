@@ -3,7 +3,8 @@
 //! Each request gets one reply, in order, so neither carries a number. A long transfer is a chain
 //! of requests of at most [`CHUNK`] bytes. Once one is refused, so is the rest of its chain.
 
-use halyard_hal::{Card, Payload};
+use halyard_cuda::Share;
+use halyard_hal::{Card, Error, ErrorKind, Payload, Result};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -32,6 +33,10 @@ const COMPARE_SWAP: u8 = 11;
 pub(super) const EXPOSE: u8 = 12;
 /// Comes with a [`Greeting`] and gets a bare one back. From then on the channel is the plugins'.
 pub(super) const BRIDGE: u8 = 13;
+/// Asks for the descriptor that a token of [`halyard_cuda`] stands for.
+pub(super) const DESCRIPTOR: u8 = 14;
+/// Asks for the [`Shares`] of a region on a GPU.
+pub(super) const SHARE: u8 = 15;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -51,6 +56,8 @@ pub(super) struct Request {
 /// A request that makes sense.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Task {
+    Descriptor(u64),
+    Share(u64),
     Hello,
     Map(u64),
     Expose(u64),
@@ -104,6 +111,8 @@ impl Request {
         let access = |length, needs| Access { key, address, length, needs };
         let fits = length <= CHUNK && length as u64 <= operand;
         let operation = match self.kind {
+            DESCRIPTOR => return Some(Task::Descriptor(key)),
+            SHARE => return Some(Task::Share(key)),
             HELLO => return Some(Task::Hello),
             MAP => return Some(Task::Map(key)),
             EXPOSE => return Some(Task::Expose(key)),
@@ -157,6 +166,40 @@ pub(super) struct Mapping {
     pub key: [u8; Key::PACKED_BYTES],
     /// How far into the file the region begins.
     pub skip: U64,
+}
+
+/// The allocations that hold a region, for a local peer. It has none if IPC cannot reach them.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Shares {
+    gpu_serial: u64,
+    count: u64,
+    shares: [Share; Self::MOST],
+}
+
+impl Shares {
+    const MOST: usize = 512;
+
+    pub fn new(gpu_serial: u64, shares: &[Share]) -> Result<Self> {
+        let (mut this, count) =
+            (Self { gpu_serial, count: shares.len() as u64, ..Self::new_zeroed() }, shares.len());
+        let excess = || {
+            Error::new(
+                ErrorKind::Limit,
+                format_args!("it lies in {count} chunks, and the most is {}", Self::MOST),
+            )
+        };
+        this.shares.get_mut(..count).ok_or_else(excess)?.copy_from_slice(shares);
+        Ok(this)
+    }
+
+    /// Them, if they are of the region with this serial number.
+    pub fn of(&self, gpu_serial: u64) -> &[Share] {
+        self.shares
+            .get(..self.count as usize)
+            .filter(|_| self.gpu_serial == gpu_serial)
+            .unwrap_or(&[])
+    }
 }
 
 /// How the owner's NIC knows a region. It is all zeros if that cannot reach it.

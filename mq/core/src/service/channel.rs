@@ -9,7 +9,7 @@ use halyard_hal::{Descriptor, Error, ErrorKind, Peer, Result};
 
 use super::dial::Goal;
 use super::line::Line;
-use super::{Order, Shared};
+use super::{News, Order, Shared};
 
 /// One end of a side channel.
 pub(crate) struct Channel {
@@ -82,6 +82,15 @@ impl Handle {
             };
             Err(Error::new(kind, format_args!("cannot reach {}: {why}", self.describe(peer))))
         })
+    }
+
+    /// Leaves the engine a [`News::Reminder`], unless one is waiting.
+    pub fn remind(&self) {
+        self.0.update(|directory| {
+            if !directory.news.iter().any(|news| matches!(news, News::Reminder)) {
+                directory.news.push(News::Reminder);
+            }
+        });
     }
 
     /// The peer's number, and where it runs once that is known.

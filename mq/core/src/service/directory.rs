@@ -233,7 +233,7 @@ impl Directory {
         if self.find(&record.address) == Some(peer) {
             self.numbers.remove(&identity(&record.address));
         }
-        self.news.retain(|news| news.peer() != peer);
+        self.news.retain(|news| news.peer() != Some(peer));
     }
 
     /// Closes every socket.

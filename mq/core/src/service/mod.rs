@@ -78,12 +78,18 @@ pub(crate) enum News {
     Rail { peer: Peer, backend: usize, contact: Contact },
     /// The dial failed or the link ended. Frames that were sent before may still be unread.
     Lost { peer: Peer, error: Error },
+    /// It is time to sweep what is open of peers' GPU memory.
+    Reminder,
 }
 
 impl News {
-    fn peer(&self) -> Peer {
-        let (Self::Linked { peer, .. } | Self::Rail { peer, .. } | Self::Lost { peer, .. }) = self;
-        *peer
+    fn peer(&self) -> Option<Peer> {
+        match *self {
+            Self::Linked { peer, .. } | Self::Rail { peer, .. } | Self::Lost { peer, .. } => {
+                Some(peer)
+            }
+            Self::Reminder => None,
+        }
     }
 }
 

@@ -62,6 +62,12 @@ impl<T: AsMut<Engine>> Shared<T> {
         // SAFETY: the caller's promise.
         Self::with_lock(unsafe { AnyLock::none() }, value)
     }
+
+    /// Whether threads may use it at once.
+    pub(crate) fn takes_a_lock(&self) -> bool {
+        // SAFETY: the lock is only looked at.
+        !unsafe { self.guarded.raw() }.is_none()
+    }
 }
 
 impl<T: AsMut<Engine>, L: RawMutex> Shared<T, L> {

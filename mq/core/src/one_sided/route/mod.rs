@@ -1,8 +1,9 @@
 //! Picks each operation's path, and keeps a context's connections.
 //!
-//! The order is: a mapping, cross-memory attach, the NIC, the peer's service thread. The first two
-//! finish within the call, so only links have pending operations.
+//! The order is: a mapping, cross-memory attach or CUDA IPC, the NIC, the peer's service thread. The
+//! first two finish within the call, so only links have pending operations.
 
+mod gpu;
 mod native;
 
 use std::sync::{Arc, Once};
@@ -14,6 +15,7 @@ use halyard_hal::lock::{Mutex, SleepLock};
 use halyard_hal::{Descriptor, Error, Peer, Result, Span};
 use zerocopy::{FromBytes, IntoBytes};
 
+use self::gpu::KnownShares;
 use self::native::Native;
 use super::action::Action;
 use super::board::{Board, SEATS};
@@ -26,7 +28,7 @@ use super::notify::Reports;
 use super::segment::View;
 use super::tally::Tally;
 use super::wire::{HELLO, MAP, Mapping, Welcome};
-use super::{Context, Domain, Key, Location, Notify, Path};
+use super::{AtomicDomain, Context, Domain, Key, Location, Notify, Path};
 use crate::wait::{Pace, Pacer};
 
 /// Yields before a wait for a service thread sleeps. Most replies come sooner than a wake-up would.
@@ -49,6 +51,7 @@ struct Connection {
     link: Link,
     shortcut: Shortcut,
     native: Native,
+    shares: KnownShares,
 }
 
 #[derive(Debug)]
@@ -108,6 +111,9 @@ impl Router {
     pub unsafe fn start(&mut self, at: Location, action: Action, notify: Notify) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
+            if action.may_be_on_gpu() {
+                return self.start_unsettled(at, action, None, notify);
+            }
             if !self.try_mapped(at, action) {
                 return self.start_unmapped(at, action, None, notify);
             }
@@ -132,6 +138,9 @@ impl Router {
         }
         // SAFETY: the caller's promise.
         unsafe {
+            if put.may_be_on_gpu() {
+                return self.start_unsettled(to, put, Some((signal, update)), notify);
+            }
             if self.try_mapped(to, put) {
                 return self.start(signal, update, notify);
             }
@@ -151,7 +160,11 @@ impl Router {
         let (peer, access) = (at.peer, at.access(&action));
         // SAFETY: the caller's promise.
         unsafe {
-            let Some(path) = self.take_shortcut(peer, access, action, at.remote.is_none())? else {
+            let shortcut = match action.on_gpu() {
+                Some(local) => self.take_gpu_shortcut(at, action, local),
+                None => self.take_shortcut(peer, access, action, at.remote.is_none()),
+            };
+            let Some(path) = shortcut? else {
                 if let Some(place) = self.place(at, &action)? {
                     return self.send_natively(peer, ((access, action), place), signal, notify);
                 }
@@ -182,11 +195,9 @@ impl Router {
                 let target = entry.reach(entry.key, access, action.length())?;
                 // SAFETY: the caller's promise, and the entry is held and admits it.
                 unsafe { self.domain.0.table.apply(&entry, action, target) }?;
-                Ok(Attempt::Done(if entry.key.suits_cpu(&action) {
-                    Path::Mapped
-                } else {
-                    Path::Native
-                }))
+                let by_nic =
+                    !entry.key.suits_cpu(&action) && entry.key.atomic_domain == AtomicDomain::Nic;
+                Ok(Attempt::Done(if by_nic { Path::Native } else { Path::Mapped }))
             }),
             // SAFETY: the caller's promise.
             Shortcut::Neighbour(neighbour) => unsafe {
@@ -320,9 +331,14 @@ impl Router {
     fn open(&mut self, peer: Peer) -> Result<()> {
         self.sweep();
         let channel = self.domain.0.service.open_channel(peer, None)?;
-        let link = Link::new(peer, channel.socket, channel.local);
+        let link = Link::new(peer, channel.socket, channel.local, self.domain.0.table.gpu.clone());
         self.slots.resize_with(self.slots.len().max(peer.index() + 1), Slot::default);
-        let connection = Connection { link, shortcut: Shortcut::None, native: Native::default() };
+        let connection = Connection {
+            link,
+            shortcut: Shortcut::None,
+            native: Native::default(),
+            shares: KnownShares::new(),
+        };
         self.slots[peer.index()] = Slot::Open(connection.into());
         if channel.local {
             let (welcome, file) = self.ask(peer, HELLO, 0)?;

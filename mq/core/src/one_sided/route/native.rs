@@ -46,6 +46,9 @@ impl Router {
         if !self.domain.0.table.nic.is_allowed() || !attached.is_none_or(suits) {
             return Ok(None);
         }
+        if action.on_gpu().is_some_and(|span| !self.domain.0.table.gpu.suits_nic(span)) {
+            return Ok(None);
+        }
         let (access, connection) = (at.access(action), self.connect(at.peer)?);
         // On one machine, only atomics in the NIC's domain have anything to gain.
         let gains = connection.link.is_only_path() || (is_atomic && attached.is_some());

@@ -103,7 +103,8 @@ fn a_reply_that_makes_no_sense_is_not_believed() {
     for replies in [too_long, unknown, unasked] {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         let peer = Peer::from_number(1);
-        let mut link = Link::new(peer, Arc::new(Descriptor::new(ours)), true);
+        let gpu = crate::one_sided::gpu::Gpu::new(&crate::Settings::load().unwrap());
+        let mut link = Link::new(peer, Arc::new(Descriptor::new(ours)), true, Arc::new(gpu));
         let mut buffer = [0; 16];
         let action = Action::Get(Span::of_mut(&mut buffer[..8]));
         let step = (Location::bare(peer, 0, 0).access(&action), action);
