@@ -144,7 +144,7 @@ halyard_status halyard_lost_peers(halyard_endpoint endpoint, halyard_peer *peers
 /* Messages ----------------------------------------------------------------------------------- */
 
 /* Two messages from one sender that fit the same receive match in send order, and two receives that
- * fit the same message match in posting order. */
+ * fit the same message match in posting order. A buffer, or any part of one, may be on a GPU. */
 
 /* A 96-bit label on a message, or a mask over such labels. */
 typedef struct halyard_tag {
@@ -259,6 +259,39 @@ halyard_status halyard_start_receive_claimed(halyard_endpoint endpoint, halyard_
                                              void *buffer, size_t room, void *context,
                                              halyard_request *request);
 
+/* Messages on a CUDA stream ------------------------------------------------------------------ */
+
+/* Sends and receives that start when a CUDA stream comes to them, and that its later work waits
+ * for. A thread of Halyard's carries them out. One thread at a time may use the handle.
+ *
+ * While one is pending, no thread may make a CUDA call that both waits for the GPU and keeps others
+ * out of the driver, as cudaFree does. */
+typedef struct halyard_stream_handle *halyard_stream;
+
+/* `cuda_stream` is a cudaStream_t or CUstream that outlives the handle; null is the current
+ * context's default stream. The endpoint needs HALYARD_THREAD_SAFE, and cannot close meanwhile. */
+halyard_status halyard_stream_open(halyard_endpoint endpoint, void *cuda_stream,
+                                   halyard_stream *stream);
+
+/* Waits up to HALYARD_CLOSE_TIMEOUT for pending operations, cancels the rest, and closes. */
+halyard_status halyard_stream_close(halyard_stream stream);
+
+/* These return at once. A message that is longer than `room` counts as a failure. */
+halyard_status halyard_stream_send(halyard_stream stream, halyard_peer peer, halyard_tag tag,
+                                   const void *buffer, size_t length);
+halyard_status halyard_stream_receive(halyard_stream stream, const halyard_selector *selector,
+                                      void *buffer, size_t room);
+
+/* Both at the same point, so that two ranks which swap buffers cannot deadlock. */
+halyard_status halyard_stream_exchange(halyard_stream stream, halyard_peer peer, halyard_tag tag,
+                                       const void *sent, size_t length,
+                                       const halyard_selector *selector, void *received,
+                                       size_t room);
+
+/* Waits until every operation so far has ended, and returns the first failure since the last call.
+ * The CUDA stream passes an operation that fails, so this is the only sign of one. */
+halyard_status halyard_stream_finish(halyard_stream stream, halyard_timeout timeout);
+
 /* Active messages ---------------------------------------------------------------------------- */
 
 /* Handlers run one at a time, in order of arrival, inside the endpoint's waits and
@@ -272,7 +305,7 @@ typedef void halyard_handler(halyard_endpoint endpoint, halyard_peer source, con
 halyard_status halyard_on_active(halyard_endpoint endpoint, uint32_t number,
                                  halyard_handler *handler, void *context);
 
-/* Sends a copy of up to 1 MiB to the peer's handler `number`, without waiting. */
+/* Sends a copy of up to 1 MiB of host memory to the peer's handler `number`, without waiting. */
 halyard_status halyard_send_active(halyard_endpoint endpoint, halyard_peer peer, uint32_t number,
                                    const void *payload, size_t length);
 
@@ -302,8 +335,9 @@ halyard_status halyard_allocate(halyard_endpoint endpoint, size_t length,
                                 const halyard_region_options *options, halyard_region *region,
                                 void **address);
 
-/* Makes a region of your own memory, which must stay mapped until it is deregistered. A region from
- * null opens whatever is mapped in its range at the time of each operation. */
+/* Makes a region of your own memory, on the host or a GPU, which must stay mapped until it is
+ * deregistered. A region from null opens whatever host memory is mapped in its range at the time of
+ * each operation. */
 halyard_status halyard_register(halyard_endpoint endpoint, void *address, size_t length,
                                 const halyard_region_options *options, halyard_region *region);
 
@@ -366,7 +400,8 @@ halyard_status halyard_context_progress(halyard_context context);
 /* Put, get and atomics ----------------------------------------------------------------------- */
 
 /* A wrong key, range or right gives HALYARD_ACCESS, and a misaligned atomic HALYARD_INVALID. Such an
- * operation touches nothing. Where only the target can tell, the error comes with its completion. */
+ * operation touches nothing. Where only the target can tell, the error comes with its completion.
+ * `source` and `into` may be on a GPU; `earlier`, and the word of a wait, may not. */
 
 /* Returns when `source` may be reused. The bytes arrive with no further call. */
 halyard_status halyard_put(halyard_context context, halyard_remote remote, size_t offset,

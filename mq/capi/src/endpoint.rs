@@ -9,6 +9,7 @@ use halyard_ffi::handles::{Handle, Handles};
 use halyard_ffi::status::{Result, Status, call, failure, invalid};
 
 use crate::active::is_in_handler_of;
+use crate::stream::has_streams;
 
 /// `HALYARD_THREAD_SAFE`.
 const THREAD_SAFE: u64 = 1;
@@ -77,6 +78,9 @@ extern "C" fn halyard_close(endpoint: EndpointHandle) -> Status {
         // SAFETY: the reference is gone before the removal.
         if is_in_handler_of(unsafe { ENDPOINTS.get(endpoint.0) }?) {
             return Err(invalid("a handler cannot close its own endpoint"));
+        }
+        if has_streams(endpoint) {
+            return Err(invalid("close an endpoint's streams before it"));
         }
         Ok(ENDPOINTS.remove(endpoint.0)?.close()?)
     })

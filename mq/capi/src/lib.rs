@@ -13,3 +13,4 @@ mod receive;
 mod requests;
 mod send;
 mod status;
+mod stream;

@@ -4,7 +4,7 @@ use std::ffi::{c_uint, c_void};
 
 use halyard::Peer;
 use halyard::raw::SendMode;
-use halyard_ffi::arguments::{Out, array, flag, span, vector};
+use halyard_ffi::arguments::{Out, flag, span, vector};
 use halyard_ffi::status::{Result, Status};
 use libc::iovec;
 
@@ -67,12 +67,14 @@ unsafe extern "C" fn halyard_inject(
     endpoint: EndpointHandle,
     peer: u32,
     tag: CTag,
-    buffer: *const u8,
+    buffer: *const c_void,
     length: usize,
 ) -> Status {
     endpoint.call(|endpoint| {
         // SAFETY: the header's contract.
-        let sent = endpoint.inject(Peer::from_number(peer), tag, unsafe { array(buffer, length) }?);
+        let sent = unsafe {
+            endpoint.inject_raw(Peer::from_number(peer), tag.into(), span(buffer, length)?)
+        };
         sent?.then_some(()).ok_or(Status::Busy.into())
     })
 }

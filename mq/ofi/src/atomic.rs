@@ -5,6 +5,8 @@ use std::ffi::c_int;
 use std::{iter, ptr};
 
 use halyard::one_sided::{self, Atomic, Location, Word};
+use halyard::raw::MemoryKind;
+use halyard_cuda::{inspect, may_be_on_gpu};
 
 use crate::abi::*;
 use crate::boundary::*;
@@ -94,6 +96,12 @@ fn elements(pieces: &[fi_ioc]) -> usize {
     pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.count))
 }
 
+#[inline(always)]
+fn is_on_gpu(piece: &fi_ioc) -> bool {
+    let first = span(piece.addr.cast(), piece.count.min(1), UNDESCRIBED);
+    may_be_on_gpu(first) && inspect(first).is_ok_and(|it| it.kind() == MemoryKind::Cuda)
+}
+
 /// The address of each element, and then nulls.
 fn each<W>(pieces: &[fi_ioc]) -> impl Iterator<Item = *mut W> {
     let within = |piece: &fi_ioc| {
@@ -156,6 +164,10 @@ impl Arrays<'_> {
         require(room >= count, FI_EINVAL)?;
         require(self.family == PLAIN || elements(self.results) >= count, FI_EINVAL)?;
         require(self.family != COMPARE || elements(self.expected) >= count, FI_EINVAL)?;
+        require(
+            ![self.operands, self.expected, self.results].into_iter().flatten().any(is_on_gpu),
+            FI_EOPNOTSUPP,
+        )?;
         // SAFETY: the caller's promise, and each array that the operation uses is long enough.
         unsafe {
             match width {

@@ -131,15 +131,37 @@ pub unsafe fn pieces<'a, T>(first: *const T, count: usize) -> Result<&'a [T]> {
     Ok(unsafe { array(first, count) })
 }
 
-/// The provider offers no `FI_HMEM`, so all memory is the host's.
-#[inline(always)]
-pub fn span(address: *const u8, length: usize) -> Span {
-    Span::new(address, length).with_kind(MemoryKind::Host)
-}
+/// The descriptors of registrations under `FI_HMEM`. They are trusted, so CUDA is not asked about
+/// host memory that comes with one.
+pub const UNDESCRIBED: Descriptor = 0;
+pub const ON_HOST: Descriptor = 1;
+pub const ON_GPU: Descriptor = 2;
 
 #[inline(always)]
-pub fn span_of(piece: &iovec) -> Span {
-    span(piece.iov_base.cast(), piece.iov_len)
+pub fn span(address: *const u8, length: usize, descriptor: Descriptor) -> Span {
+    Span::new(address, length).with_kind(match descriptor {
+        ON_HOST => MemoryKind::Host,
+        ON_GPU => MemoryKind::Cuda,
+        _ => MemoryKind::Unstated,
+    })
+}
+
+/// The pieces of a buffer, each of the kind that its descriptor gives.
+///
+/// # Safety
+/// As for [`array`], and `descriptors` is null or as long.
+#[inline(always)]
+pub unsafe fn spans<'a>(
+    first: *const iovec,
+    descriptors: *const Descriptor,
+    count: usize,
+) -> Result<impl Iterator<Item = Span> + Clone + 'a> {
+    // SAFETY: the caller's promise.
+    let (pieces, descriptors): (&'a [iovec], &'a [Descriptor]) = unsafe {
+        (pieces(first, count)?, array(descriptors, if descriptors.is_null() { 0 } else { count }))
+    };
+    let descriptors = descriptors.iter().chain(std::iter::repeat(&UNDESCRIBED));
+    Ok(pieces.iter().zip(descriptors).map(|(it, &kind)| span(it.iov_base.cast(), it.iov_len, kind)))
 }
 
 /// Copies as much of `bytes` as fits in `room`, then sets `room` to their full length.

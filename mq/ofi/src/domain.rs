@@ -16,6 +16,8 @@ pub struct Domain {
     /// The version of libfabric's interface that the program asked for.
     pub api: u32,
     pub registration_mode: c_int,
+    /// Whether the program has asked for `FI_HMEM`, and so states the kind of what it registers.
+    pub states_kinds: bool,
     /// Whether the program makes its calls on the domain's objects one at a time.
     pub serialized: bool,
 }
@@ -53,6 +55,7 @@ extern "C" fn open(
             registry: Arc::default(),
             api: fabric.api_version,
             registration_mode: attributes.mr_mode,
+            states_kinds: info.caps & FI_HMEM != 0,
             serialized: attributes.threading == FI_THREAD_DOMAIN,
         };
         hand_over(domain, out)

@@ -14,8 +14,9 @@ const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
 const MESSAGE_ROLES: u64 = FI_SEND | FI_RECV;
 const MEMORY_ROLES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-const TRANSMIT_CAPS: u64 = KINDS | FI_SEND | FI_READ | FI_WRITE;
+const TRANSMIT_CAPS: u64 = KINDS | FI_HMEM | FI_SEND | FI_READ | FI_WRITE;
 const RECEIVE_CAPS: u64 = KINDS
+    | FI_HMEM
     | FI_RECV
     | FI_REMOTE_READ
     | FI_REMOTE_WRITE
@@ -101,6 +102,10 @@ fn shortfall(hints: &fi_info) -> Option<&'static str> {
         ("that protocol", endpoint.protocol != 0),
         ("that format of address", hints.addr_format != 0),
         ("those caps", (hints.caps | transmit.caps | receive.caps | domain.caps) & !CAPS != 0),
+        (
+            "FI_HMEM without CUDA",
+            (hints.caps | transmit.caps | receive.caps) & FI_HMEM != 0 && !has_cuda(),
+        ),
         ("that msg_order", (transmit.msg_order | receive.msg_order) & !ORDER != 0),
         ("that max_order size", ordered.iter().any(|&size| size > atomic::MAX_BYTES)),
         ("a comp_order", transmit.comp_order | receive.comp_order != 0),
@@ -118,10 +123,16 @@ fn shortfall(hints: &fi_info) -> Option<&'static str> {
     lacks.into_iter().find_map(|(what, lacking)| lacking.then_some(what))
 }
 
+/// Where this is false, a program that wants `FI_HMEM` has another maker's GPUs, or none. Asking
+/// loads nothing.
+fn has_cuda() -> bool {
+    halyard_cuda::program_has_cuda() || std::path::Path::new("/dev/nvidiactl").exists()
+}
+
 /// The capabilities that were asked for, and those that they imply.
 fn capabilities(wanted: u64) -> u64 {
     let mut caps = match wanted {
-        0 => CAPS,
+        0 => CAPS & !FI_HMEM,
         _ if wanted & KINDS == 0 => wanted | KINDS | REACH,
         _ => wanted | REACH,
     };

@@ -110,7 +110,17 @@ unsafe extern "C" fn register_vector(
     out: Out<Box<Registration>>,
     context: Context,
 ) -> c_int {
-    let attributes = fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context };
+    let attributes = fi_mr_attr {
+        mr_iov,
+        iov_count,
+        access,
+        offset,
+        requested_key,
+        context,
+        auth_key_size: 0,
+        auth_key: 0,
+        iface: FI_HMEM_SYSTEM,
+    };
     // SAFETY: the program opens this memory to its peers.
     unsafe { register_described(domain, &attributes, flags, out) }
 }
@@ -124,7 +134,13 @@ unsafe extern "C" fn register_described(
     const BASE: fi_ops =
         fi_ops { bind: bind as _, control: control as _, ..closable::<Registration>() };
     status(|| {
-        allow(flags, 0)?;
+        allow(flags, FI_HMEM_DEVICE_ONLY)?;
+        let mem_desc = match domain.states_kinds.then_some(attributes.iface) {
+            None => UNDESCRIBED,
+            Some(FI_HMEM_SYSTEM) => ON_HOST,
+            Some(FI_HMEM_CUDA) => ON_GPU,
+            Some(_) => return Err(Errno(FI_ENOSYS)),
+        };
         require(attributes.iov_count == 1 && attributes.offset == 0, FI_EINVAL)?;
         let key = match domain.registration_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) {
             0 => attributes.requested_key,
@@ -134,12 +150,13 @@ unsafe extern "C" fn register_described(
         let remote = attributes.access & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
         if remote {
             // SAFETY: there is one piece.
-            let span = span_of(unsafe { &*attributes.mr_iov });
+            let iovec { iov_base, iov_len } = unsafe { *attributes.mr_iov };
+            let span = span(iov_base.cast(), iov_len, mem_desc);
             locked(&domain.registry).add(key, (span, options(domain, attributes.access)))?;
         }
         let fid = fid { fclass: FI_CLASS_MR, context: attributes.context, ops: &BASE };
         let registry = remote.then(|| domain.registry.clone());
-        hand_over(Registration { head: fid_mr { fid, mem_desc: 0, key }, registry }, out)
+        hand_over(Registration { head: fid_mr { fid, mem_desc, key }, registry }, out)
     })
 }
 

@@ -5,7 +5,7 @@
 
 use std::mem::MaybeUninit;
 
-use halyard::raw::{Buffer, MatchedQueue, Packer, Payload, RequestId, SendMode, Span};
+use halyard::raw::{Buffer, Engine, MatchedQueue, Packer, Payload, RequestId, SendMode, Span};
 use halyard::{Claim, Envelope, Outcome, Peer, Selector, Tag};
 use libc::iovec;
 
@@ -82,14 +82,19 @@ pub fn describe_tag(tag: Tag, ignore: Tag) -> String {
 /// The pieces as one buffer.
 ///
 /// # Safety
-/// `first` leads to `count` pieces, whose memory is valid for as long as the buffer is used.
+/// As for [`spans`], and the pieces' memory is valid for as long as the buffer is used.
 #[inline(always)]
-pub unsafe fn gather(first: *const iovec, count: usize) -> Result<Buffer> {
+pub unsafe fn gather(
+    first: *const iovec,
+    descriptors: *const Descriptor,
+    count: usize,
+) -> Result<Buffer> {
     // SAFETY: the caller's promise.
     unsafe {
-        Ok(match pieces(first, count)? {
-            [piece] => span_of(piece).into(),
-            pieces => Buffer::vector(&pieces.iter().map(span_of).collect::<Vec<_>>()),
+        let spans = spans(first, descriptors, count)?;
+        Ok(match spans.clone().next() {
+            Some(only) if count == 1 => only.into(),
+            _ => Buffer::vector(&spans.collect::<Vec<_>>()),
         })
     }
 }
@@ -116,8 +121,12 @@ impl Endpoint {
             0 => SendMode::Standard,
             _ => SendMode::Synchronous,
         };
-        // SAFETY: the caller's promise.
-        let buffer = if flags & FI_INJECT == 0 { buffer } else { unsafe { copy_of(buffer) }? };
+        let buffer = if flags & FI_INJECT == 0 {
+            buffer
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { copy_of(&mut state.engine, buffer) }?
+        };
         let flags = FI_SEND | label.kind() | flags & FI_COMPLETION;
         let word = state.next_word();
         // SAFETY: the caller's promise.
@@ -298,16 +307,11 @@ pub fn describe(entry: &mut Entry, &Envelope { peer, tag, length, .. }: &Envelop
 /// # Safety
 /// The buffer is readable.
 #[cold]
-unsafe fn copy_of(buffer: Buffer) -> Result<Buffer> {
+unsafe fn copy_of(engine: &mut Engine, buffer: Buffer) -> Result<Buffer> {
     require(buffer.len() <= MAX_INJECT, FI_EMSGSIZE)?;
     let mut bytes = Box::new_uninit_slice(buffer.len());
-    match buffer {
-        Buffer::Span(span) => {
-            // SAFETY: the caller's promise.
-            bytes.copy_from_slice(unsafe { array(span.address().cast(), span.len()) });
-        }
-        Buffer::Packed(mut pieces) => _ = pieces.pack(&mut bytes),
-    }
+    // SAFETY: the caller's promise.
+    unsafe { engine.copy_to_host(buffer, &mut bytes) }?;
     Ok(Buffer::Packed(Box::new(Copied { bytes, sent: 0 })))
 }
 

@@ -27,7 +27,7 @@ unsafe extern "C" fn contiguous<const DIRECTION: u64>(
     endpoint: &Endpoint,
     buffer: *mut u8,
     length: usize,
-    _: Unused,
+    descriptor: Descriptor,
     peer: u64,
     address: u64,
     key: u64,
@@ -35,14 +35,16 @@ unsafe extern "C" fn contiguous<const DIRECTION: u64>(
 ) -> isize {
     let call = Call::new(peer, context);
     // SAFETY: the buffer is lent until the operation completes.
-    unsafe { whole(endpoint, DIRECTION, (buffer, length), (address, key), call, None) }
+    unsafe {
+        whole(endpoint, DIRECTION, span(buffer, length, descriptor), (address, key), call, None)
+    }
 }
 
 unsafe extern "C" fn write_data(
     endpoint: &Endpoint,
     buffer: *mut u8,
     length: usize,
-    _: Unused,
+    descriptor: Descriptor,
     data: u64,
     peer: u64,
     address: u64,
@@ -51,13 +53,22 @@ unsafe extern "C" fn write_data(
 ) -> isize {
     let call = Call::new(peer, context);
     // SAFETY: the buffer is lent until the operation completes.
-    unsafe { whole(endpoint, FI_WRITE, (buffer, length), (address, key), call, Some(data)) }
+    unsafe {
+        whole(
+            endpoint,
+            FI_WRITE,
+            span(buffer, length, descriptor),
+            (address, key),
+            call,
+            Some(data),
+        )
+    }
 }
 
 unsafe extern "C" fn vector<const DIRECTION: u64>(
     endpoint: &Endpoint,
     first: *const iovec,
-    _: Unused,
+    descriptors: *const Descriptor,
     count: usize,
     peer: u64,
     address: u64,
@@ -66,8 +77,8 @@ unsafe extern "C" fn vector<const DIRECTION: u64>(
 ) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
-        let local = pieces(first, count)?;
-        let remote = fi_rma_iov { addr: address, len: total(local), key };
+        let local = spans(first, descriptors, count)?;
+        let remote = fi_rma_iov { addr: address, len: total(&local), key };
         transfer(endpoint, DIRECTION, local, &[remote], Call::new(peer, context), None)
     })
 }
@@ -79,7 +90,7 @@ unsafe extern "C" fn message<const DIRECTION: u64>(
 ) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
-        let local = pieces(message.msg_iov, message.iov_count)?;
+        let local = spans(message.msg_iov, message.desc, message.iov_count)?;
         let remote = pieces(message.rma_iov, message.rma_iov_count)?;
         let data =
             (DIRECTION == FI_WRITE && flags & FI_REMOTE_CQ_DATA != 0).then_some(message.data);
@@ -98,7 +109,14 @@ unsafe extern "C" fn inject(
 ) -> isize {
     // SAFETY: a write this short is done with its buffer when it has started.
     unsafe {
-        whole(endpoint, FI_WRITE, (buffer, length), (address, key), Call::injected(peer), None)
+        whole(
+            endpoint,
+            FI_WRITE,
+            span(buffer, length, UNDESCRIBED),
+            (address, key),
+            Call::injected(peer),
+            None,
+        )
     }
 }
 
@@ -113,26 +131,34 @@ unsafe extern "C" fn inject_data(
 ) -> isize {
     let call = Call::injected(peer);
     // SAFETY: a write this short is done with its buffer when it has started.
-    unsafe { whole(endpoint, FI_WRITE, (buffer, length), (address, key), call, Some(data)) }
+    unsafe {
+        whole(
+            endpoint,
+            FI_WRITE,
+            span(buffer, length, UNDESCRIBED),
+            (address, key),
+            call,
+            Some(data),
+        )
+    }
 }
 
 /// A [`transfer`] of bytes that are contiguous at both ends.
 unsafe fn whole(
     endpoint: &Endpoint,
     direction: u64,
-    (buffer, length): (*mut u8, usize),
+    local: Span,
     (addr, key): (u64, u64),
     call: Call,
     data: Option<u64>,
 ) -> isize {
-    let local = [iovec { iov_base: buffer.cast(), iov_len: length }];
-    let remote = [fi_rma_iov { addr, len: length, key }];
+    let remote = [fi_rma_iov { addr, len: local.len(), key }];
     // SAFETY: the caller's promise.
-    status(|| unsafe { transfer(endpoint, direction, &local, &remote, call, data) })
+    status(|| unsafe { transfer(endpoint, direction, std::iter::once(local), &remote, call, data) })
 }
 
-fn total(pieces: &[iovec]) -> usize {
-    pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.iov_len))
+fn total(pieces: &(impl Iterator<Item = Span> + Clone)) -> usize {
+    pieces.clone().fold(0, |sum, piece| sum.saturating_add(piece.len()))
 }
 
 /// # Safety
@@ -140,17 +166,17 @@ fn total(pieces: &[iovec]) -> usize {
 unsafe fn transfer(
     endpoint: &Endpoint,
     direction: u64,
-    local: &[iovec],
+    local: impl Iterator<Item = Span> + Clone,
     remote: &[fi_rma_iov],
     mut call: Call,
     data: Option<u64>,
 ) -> Result {
-    call.notice = data.map(|data| Notice { data: data as u32, length: total(local) });
+    call.notice = data.map(|data| Notice { data: data as u32, length: total(&local) });
     let room = remote.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.len));
-    require(total(local) <= room, FI_EINVAL)?;
+    require(total(&local) <= room, FI_EINVAL)?;
     let state = &mut *endpoint.core.lock();
     let injected = direction == FI_WRITE && state.transmit.flags(call.flags) & FI_INJECT != 0;
-    require(!injected || total(local) <= MAX_INJECT, FI_EMSGSIZE)?;
+    require(!injected || total(&local) <= MAX_INJECT, FI_EMSGSIZE)?;
     state.start_one_sided(
         call,
         FI_RMA | direction,
@@ -171,8 +197,11 @@ unsafe fn transfer(
 
 /// Each run of local bytes that is contiguous at the peer too, with its key and address there.
 #[inline(always)]
-fn pair(local: &[iovec], remote: &[fi_rma_iov]) -> impl Iterator<Item = (Span, u64, u64)> {
-    let (mut local, mut remote) = (local.iter().map(span_of), remote.iter());
+fn pair(
+    mut local: impl Iterator<Item = Span>,
+    remote: &[fi_rma_iov],
+) -> impl Iterator<Item = (Span, u64, u64)> {
+    let mut remote = remote.iter();
     let (mut here, mut there) = (Span::of(&[]), fi_rma_iov { addr: 0, len: 0, key: 0 });
     std::iter::from_fn(move || {
         while here.is_empty() {

@@ -30,14 +30,20 @@ unsafe extern "C" fn send(
     endpoint: &Endpoint,
     buffer: *const u8,
     length: usize,
-    _: Unused,
+    descriptor: Descriptor,
     to: u64,
     tag: u64,
     context: Context,
 ) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
-        endpoint.send(span(buffer, length).into(), to, Label::tagged(tag), context, None)
+        endpoint.send(
+            span(buffer, length, descriptor).into(),
+            to,
+            Label::tagged(tag),
+            context,
+            None,
+        )
     })
 }
 
@@ -45,7 +51,7 @@ unsafe extern "C" fn send_data(
     endpoint: &Endpoint,
     buffer: *const u8,
     length: usize,
-    _: Unused,
+    descriptor: Descriptor,
     data: u64,
     to: u64,
     tag: u64,
@@ -54,14 +60,14 @@ unsafe extern "C" fn send_data(
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
         let label = Label::tagged(tag).with_data(data);
-        endpoint.send(span(buffer, length).into(), to, label, context, None)
+        endpoint.send(span(buffer, length, descriptor).into(), to, label, context, None)
     })
 }
 
 unsafe extern "C" fn send_vector(
     endpoint: &Endpoint,
     first: *const iovec,
-    _: Unused,
+    descriptors: *const Descriptor,
     count: usize,
     to: u64,
     tag: u64,
@@ -69,7 +75,7 @@ unsafe extern "C" fn send_vector(
 ) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
-        endpoint.send(gather(first, count)?, to, Label::tagged(tag), context, None)
+        endpoint.send(gather(first, descriptors, count)?, to, Label::tagged(tag), context, None)
     })
 }
 
@@ -81,7 +87,7 @@ unsafe extern "C" fn send_message(
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
         let (buffer, label) =
-            (gather(message.msg_iov, message.iov_count)?, Label::tagged(message.tag));
+            (gather(message.msg_iov, message.desc, message.iov_count)?, Label::tagged(message.tag));
         endpoint.send_with(buffer, message.addr, label, message.data, message.context, flags)
     })
 }
@@ -94,7 +100,7 @@ unsafe extern "C" fn inject(
     tag: u64,
 ) -> isize {
     // SAFETY: the buffer is readable during the call.
-    status(|| unsafe { endpoint.inject(span(buffer, length), to, Label::tagged(tag)) })
+    status(|| unsafe { endpoint.inject(span(buffer, length, UNDESCRIBED), to, Label::tagged(tag)) })
 }
 
 unsafe extern "C" fn inject_data(
@@ -107,7 +113,7 @@ unsafe extern "C" fn inject_data(
 ) -> isize {
     // SAFETY: the buffer is readable during the call.
     status(|| unsafe {
-        endpoint.inject(span(buffer, length), to, Label::tagged(tag).with_data(data))
+        endpoint.inject(span(buffer, length, UNDESCRIBED), to, Label::tagged(tag).with_data(data))
     })
 }
 
@@ -115,7 +121,7 @@ unsafe extern "C" fn receive(
     endpoint: &Endpoint,
     buffer: *const u8,
     length: usize,
-    _: Unused,
+    descriptor: Descriptor,
     from: u64,
     tag: u64,
     ignore: u64,
@@ -124,14 +130,14 @@ unsafe extern "C" fn receive(
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
         let selector = Label::tagged(tag).selector(ignore);
-        post(endpoint, span(buffer, length).into(), from, selector, context, None)
+        post(endpoint, span(buffer, length, descriptor).into(), from, selector, context, None)
     })
 }
 
 unsafe extern "C" fn receive_vector(
     endpoint: &Endpoint,
     first: *const iovec,
-    _: Unused,
+    descriptors: *const Descriptor,
     count: usize,
     from: u64,
     tag: u64,
@@ -141,7 +147,7 @@ unsafe extern "C" fn receive_vector(
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
         let selector = Label::tagged(tag).selector(ignore);
-        post(endpoint, gather(first, count)?, from, selector, context, None)
+        post(endpoint, gather(first, descriptors, count)?, from, selector, context, None)
     })
 }
 
@@ -159,7 +165,7 @@ unsafe extern "C" fn receive_message(
         )?;
         let &fi_msg_tagged { addr, context, .. } = message;
         let selector = Label::tagged(message.tag).selector(message.ignore);
-        let buffer = || gather(message.msg_iov, message.iov_count);
+        let buffer = || gather(message.msg_iov, message.desc, message.iov_count);
         if flags & (FI_PEEK | FI_CLAIM | FI_DISCARD) == 0 {
             return post(endpoint, buffer()?, addr, selector, context, Some(flags));
         }

@@ -25,13 +25,13 @@ unsafe extern "C" fn send(
     endpoint: &Endpoint,
     buffer: *const u8,
     length: usize,
-    _: Unused,
+    descriptor: Descriptor,
     to: u64,
     context: Context,
 ) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
-        endpoint.send(span(buffer, length).into(), to, Label::UNTAGGED, context, None)
+        endpoint.send(span(buffer, length, descriptor).into(), to, Label::UNTAGGED, context, None)
     })
 }
 
@@ -39,7 +39,7 @@ unsafe extern "C" fn send_data(
     endpoint: &Endpoint,
     buffer: *const u8,
     length: usize,
-    _: Unused,
+    descriptor: Descriptor,
     data: u64,
     to: u64,
     context: Context,
@@ -47,26 +47,29 @@ unsafe extern "C" fn send_data(
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
         let label = Label::UNTAGGED.with_data(data);
-        endpoint.send(span(buffer, length).into(), to, label, context, None)
+        endpoint.send(span(buffer, length, descriptor).into(), to, label, context, None)
     })
 }
 
 unsafe extern "C" fn send_vector(
     endpoint: &Endpoint,
     first: *const iovec,
-    _: Unused,
+    descriptors: *const Descriptor,
     count: usize,
     to: u64,
     context: Context,
 ) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
-    status(|| unsafe { endpoint.send(gather(first, count)?, to, Label::UNTAGGED, context, None) })
+    status(|| unsafe {
+        endpoint.send(gather(first, descriptors, count)?, to, Label::UNTAGGED, context, None)
+    })
 }
 
 unsafe extern "C" fn send_message(endpoint: &Endpoint, message: &fi_msg, flags: u64) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
-        let (buffer, label) = (gather(message.msg_iov, message.iov_count)?, Label::UNTAGGED);
+        let (buffer, label) =
+            (gather(message.msg_iov, message.desc, message.iov_count)?, Label::UNTAGGED);
         endpoint.send_with(buffer, message.addr, label, message.data, message.context, flags)
     })
 }
@@ -78,7 +81,7 @@ unsafe extern "C" fn inject(
     to: u64,
 ) -> isize {
     // SAFETY: the buffer is readable during the call.
-    status(|| unsafe { endpoint.inject(span(buffer, length), to, Label::UNTAGGED) })
+    status(|| unsafe { endpoint.inject(span(buffer, length, UNDESCRIBED), to, Label::UNTAGGED) })
 }
 
 unsafe extern "C" fn inject_data(
@@ -89,38 +92,42 @@ unsafe extern "C" fn inject_data(
     to: u64,
 ) -> isize {
     // SAFETY: the buffer is readable during the call.
-    status(|| unsafe { endpoint.inject(span(buffer, length), to, Label::UNTAGGED.with_data(data)) })
+    status(|| unsafe {
+        endpoint.inject(span(buffer, length, UNDESCRIBED), to, Label::UNTAGGED.with_data(data))
+    })
 }
 
 unsafe extern "C" fn receive(
     endpoint: &Endpoint,
     buffer: *const u8,
     length: usize,
-    _: Unused,
+    descriptor: Descriptor,
     from: u64,
     context: Context,
 ) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
-    status(|| unsafe { post(endpoint, span(buffer, length).into(), from, context, None) })
+    status(|| unsafe {
+        post(endpoint, span(buffer, length, descriptor).into(), from, context, None)
+    })
 }
 
 unsafe extern "C" fn receive_vector(
     endpoint: &Endpoint,
     first: *const iovec,
-    _: Unused,
+    descriptors: *const Descriptor,
     count: usize,
     from: u64,
     context: Context,
 ) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
-    status(|| unsafe { post(endpoint, gather(first, count)?, from, context, None) })
+    status(|| unsafe { post(endpoint, gather(first, descriptors, count)?, from, context, None) })
 }
 
 unsafe extern "C" fn receive_message(endpoint: &Endpoint, message: &fi_msg, flags: u64) -> isize {
     // SAFETY: the buffer is lent until the operation completes.
     status(|| unsafe {
         allow(flags, RECEIVE_DEFAULTS | FI_MORE | FI_REMOTE_CQ_DATA)?;
-        let buffer = gather(message.msg_iov, message.iov_count)?;
+        let buffer = gather(message.msg_iov, message.desc, message.iov_count)?;
         post(endpoint, buffer, message.addr, message.context, Some(flags))
     })
 }

@@ -56,6 +56,8 @@ bool engine_report_if_lost(uint32_t peer);
 bool engine_send_at_once(struct label label, struct data data);
 void engine_send(struct label label, struct data data, struct opal_convertor_t *convertor,
                  struct operation *operation, bool synchronous);
+/* Copies the data from whatever memory it is in, and says whether it could. */
+bool engine_copy(struct data data, struct opal_convertor_t *convertor, void *into);
 void engine_receive(struct label label, struct data data, struct opal_convertor_t *convertor,
                     struct operation *operation);
 void engine_receive_claimed(uint64_t claim, struct data data, struct opal_convertor_t *convertor,
@@ -73,9 +75,11 @@ bool engine_await(struct operation *operation);
 
 void engine_log_error(const char *message);
 
-/* What the Rust half calls. Only the convertor's two run under the engine's lock. */
+/* What the Rust half calls. Only the convertor's three run under the engine's lock. */
 
 size_t convertor_pack(struct opal_convertor_t *convertor, void *into, size_t room);
 void convertor_unpack(struct opal_convertor_t *convertor, const void *from, size_t length);
+/* The next contiguous bytes, or none at the end. */
+struct data convertor_next_run(struct opal_convertor_t *convertor);
 void request_ended(struct operation *operation);
 _Noreturn void component_abort(void);

@@ -29,6 +29,14 @@ size_t convertor_pack(opal_convertor_t *convertor, void *into, size_t room) {
     return opal_convertor_pack(convertor, &piece, &pieces, &room) < 0 ? 0 : room;
 }
 
+struct data convertor_next_run(opal_convertor_t *convertor) {
+    uint32_t pieces = 1;
+    size_t length = 0;
+    struct iovec piece = {NULL, 0};
+    opal_convertor_raw(convertor, &piece, &pieces, &length);
+    return (struct data){piece.iov_base, length};
+}
+
 void convertor_unpack(opal_convertor_t *convertor, const void *from, size_t length) {
     uint32_t pieces = 1;
     struct iovec piece = {(void *)from, length};

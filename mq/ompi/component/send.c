@@ -22,17 +22,16 @@ static int send_buffered(struct layout layout, struct label label, ompi_communic
             return MPI_ERR_BUFFER;
         copy = mca_pml_base_bsend_request_alloc_buf(length);
     }
-    struct request *request = request_take(comm);
+    opal_convertor_t *convertor = convertor_for(layout, SENDING);
+    bool copied = !copy || engine_copy(data_of(layout), convertor, copy);
+    convertor_release(convertor);
+    struct request *request = copied ? request_take(comm) : NULL;
     if (!request) {
         if (copy)
             mca_pml_base_bsend_request_free(copy);
-        return MPI_ERR_NO_MEM;
+        return copied ? MPI_ERR_NO_MEM : MPI_ERR_BUFFER;
     }
     if (copy) {
-        opal_convertor_t *convertor =
-            convertor_create(layout.base, layout.count, layout.type, SENDING);
-        convertor_pack(convertor, copy, length);
-        convertor_destroy(convertor);
         request->buffered = copy;
         request->encumbered = true;
     }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use halyard::raw::{Buffer, Packer, Payload, Span};
+use halyard::raw::{Buffer, MemoryKind, Packer, Payload, Span};
 
 /// An `opal_convertor_t`.
 pub type Convertor = NonNull<c_void>;
@@ -12,6 +12,7 @@ pub type Convertor = NonNull<c_void>;
 unsafe extern "C" {
     fn convertor_pack(convertor: Convertor, into: *mut u8, room: usize) -> usize;
     fn convertor_unpack(convertor: Convertor, from: *const u8, length: usize);
+    fn convertor_next_run(convertor: Convertor) -> Data;
 }
 
 /// `length` bytes, which lie at `address` unless a convertor comes with them.
@@ -34,7 +35,23 @@ impl Data {
     pub unsafe fn buffer(self, convertor: Option<Convertor>) -> Buffer {
         match convertor {
             None => Buffer::Span(self.span()),
-            Some(convertor) => Buffer::Packed(Converted::boxed(convertor, self.length)),
+            // SAFETY: the caller's promise.
+            Some(convertor) => unsafe { self.converted(convertor) },
+        }
+    }
+
+    /// A convertor copies by CPU unless Open MPI was built for CUDA, so on a GPU it only says where
+    /// the bytes are.
+    #[cold]
+    unsafe fn converted(self, convertor: Convertor) -> Buffer {
+        let first = halyard_cuda::inspect(self.span().part(0, 1));
+        if first.is_ok_and(|first| first.kind() == MemoryKind::Host) {
+            return Buffer::Packed(Box::new(Converted { convertor, length: self.length }));
+        }
+        // SAFETY: the caller's promise, and the runs are the bytes that it lends.
+        unsafe {
+            let runs = std::iter::repeat_with(|| convertor_next_run(convertor).span());
+            Buffer::vector(&Vec::from_iter(runs.take_while(|run| !run.is_empty())))
         }
     }
 }
@@ -42,13 +59,6 @@ impl Data {
 struct Converted {
     convertor: Convertor,
     length: usize,
-}
-
-impl Converted {
-    #[cold]
-    fn boxed(convertor: Convertor, length: usize) -> Box<dyn Packer> {
-        Box::new(Self { convertor, length })
-    }
 }
 
 // SAFETY: a convertor is tied to no thread.

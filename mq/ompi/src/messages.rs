@@ -1,6 +1,7 @@
 //! Sending, receiving, probing and progress. Each function's contract is in `component/engine.h`.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 
 use halyard::raw::{Engine, MatchedQueue, RequestId, SendMode, Shared};
 use halyard::{Claim, Result};
@@ -8,7 +9,7 @@ use halyard::{Claim, Result};
 use crate::data::{Convertor, Data};
 use crate::label::Label;
 use crate::operation::{Ended, Ending, Pending};
-use crate::process::with_engine;
+use crate::process::{report, with_engine};
 
 /// Polls that a blocking call makes before the rest of Open MPI gets a turn.
 const POLLS_PER_TURN: u32 = 32;
@@ -87,6 +88,21 @@ unsafe extern "C" fn engine_send(
             let buffer = data.buffer(convertor);
             engine.send(label.peer(), label.tag(), buffer, mode, operation.context())
         });
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn engine_copy(
+    data: Data,
+    convertor: Option<Convertor>,
+    into: *mut MaybeUninit<u8>,
+) -> bool {
+    // SAFETY: the header's contract.
+    unsafe {
+        let room = std::slice::from_raw_parts_mut(into, data.span().len());
+        with_engine(|shared| {
+            shared.lock().copy_to_host(data.buffer(convertor), room).inspect_err(report).is_ok()
+        })
     }
 }
 

@@ -41,8 +41,8 @@ impl ContextHandle {
         offset: usize,
         body: impl FnOnce(&mut Context, Location<'_>) -> Result<()>,
     ) -> Status {
-        // SAFETY: the header forbids detaching a remote that another thread's call names.
         self.call(|context, endpoint| {
+            // SAFETY: the header forbids detaching a remote that another thread's call names.
             body(context, unsafe { remote_of(remote, endpoint) }?.at(offset))
         })
     }

@@ -1,10 +1,9 @@
 //! Puts, with a signal or without, and gets.
 
 use std::ffi::c_void;
-use std::slice;
 
-use halyard::one_sided::{Atomic, Location};
-use halyard_ffi::arguments::{array, flag, read_sized, room, span};
+use halyard::one_sided::{Atomic, Location, Notify};
+use halyard_ffi::arguments::{flag, read_sized, span};
 use halyard_ffi::handles::Handle;
 use halyard_ffi::status::{Result, Status, invalid};
 
@@ -50,12 +49,14 @@ unsafe extern "C" fn halyard_put(
     context: ContextHandle,
     remote: Handle,
     offset: usize,
-    source: *const u8,
+    source: *const c_void,
     length: usize,
 ) -> Status {
     // SAFETY: the header's contract.
     context.call_at(remote, offset, |context, to| unsafe {
-        Ok(context.put(to, array(source, length)?)?)
+        context.start_put(to, span(source, length)?, Notify::NONE)?;
+        context.flush(to.peer());
+        Ok(())
     })
 }
 
@@ -64,13 +65,12 @@ unsafe extern "C" fn halyard_get(
     context: ContextHandle,
     remote: Handle,
     offset: usize,
-    into: *mut u8,
+    into: *mut c_void,
     length: usize,
 ) -> Status {
-    // SAFETY: the header's contract. A get only writes the bytes.
+    // SAFETY: the header's contract.
     context.call_at(remote, offset, |context, from| unsafe {
-        let into = room(into, length)?.as_mut_ptr().cast();
-        Ok(context.get(from, slice::from_raw_parts_mut(into, length))?)
+        Ok(context.get_raw(from, span(into, length)?)?)
     })
 }
 
@@ -79,7 +79,7 @@ unsafe extern "C" fn halyard_put_signal(
     context: ContextHandle,
     remote: Handle,
     offset: usize,
-    source: *const u8,
+    source: *const c_void,
     length: usize,
     signal: *const Signal,
 ) -> Status {
@@ -87,7 +87,9 @@ unsafe extern "C" fn halyard_put_signal(
     context.call(|context, endpoint| unsafe {
         let to = remote_of(remote, endpoint)?.at(offset);
         let (signal, update) = read_signal(signal, endpoint)?;
-        Ok(context.put_signal(to, array(source, length)?, signal, update)?)
+        context.start_put_signal(to, span(source, length)?, signal, update, Notify::NONE)?;
+        context.flush(to.peer());
+        Ok(())
     })
 }
 

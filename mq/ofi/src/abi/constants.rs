@@ -26,6 +26,8 @@ constants! {
         FI_DELIVERY_COMPLETE = 1 << 28,
         FI_AFFINITY = 1 << 29,
         FI_MATCH_COMPLETE = 1 << 31,
+        FI_HMEM_DEVICE_ONLY = 1 << 46,
+        FI_HMEM = 1 << 47,
         FI_LOCAL_COMM = 1 << 51,
         FI_REMOTE_COMM = 1 << 52,
         FI_SOURCE = 1 << 57,
@@ -71,6 +73,8 @@ constants! {
         FI_MR_VIRT_ADDR = 1 << 4,
         FI_MR_ALLOCATED = 1 << 5,
         FI_MR_PROV_KEY = 1 << 6,
+        FI_HMEM_SYSTEM = 0,
+        FI_HMEM_CUDA = 1,
 
         FI_GETOPSFLAG = 2,
         FI_SETOPSFLAG = 3,

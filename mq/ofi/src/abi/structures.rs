@@ -9,7 +9,9 @@ use super::tables::*;
 
 /// The caller's word for an object or operation, which comes back unchanged.
 pub type Context = usize;
-/// A pointer that is never read, such as the descriptor of local memory.
+/// What a registration says of its memory's kind: see [`span`](crate::boundary::span).
+pub type Descriptor = usize;
+/// A pointer that is never read.
 pub type Unused = usize;
 /// A part of an `fi_info`, which hints may leave out.
 pub type Part<T> = Option<&'static T>;
@@ -73,7 +75,7 @@ structures! {
     fi_cntr_attr { events: c_int, wait_obj: c_int, wait_set: usize, flags: u64, }
     fi_mr_attr {
         mr_iov: *const iovec, iov_count: usize, access: u64, offset: u64, requested_key: u64,
-        context: Context,
+        context: Context, auth_key_size: usize, auth_key: Unused, iface: c_int,
     }
     fi_atomic_attr { count: usize, size: usize, }
 
@@ -89,15 +91,15 @@ structures! {
     fi_rma_iov { addr: u64, len: usize, key: u64, }
     fi_rma_ioc { addr: u64, count: usize, key: u64, }
     fi_msg {
-        msg_iov: *const iovec, desc: Unused, iov_count: usize, addr: u64, context: Context,
+        msg_iov: *const iovec, desc: *const Descriptor, iov_count: usize, addr: u64, context: Context,
         data: u64,
     }
     fi_msg_tagged {
-        msg_iov: *const iovec, desc: Unused, iov_count: usize, addr: u64, tag: u64, ignore: u64,
+        msg_iov: *const iovec, desc: *const Descriptor, iov_count: usize, addr: u64, tag: u64, ignore: u64,
         context: Context, data: u64,
     }
     fi_msg_rma {
-        msg_iov: *const iovec, desc: Unused, iov_count: usize, addr: u64,
+        msg_iov: *const iovec, desc: *const Descriptor, iov_count: usize, addr: u64,
         rma_iov: *const fi_rma_iov, rma_iov_count: usize, context: Context, data: u64,
     }
     fi_msg_atomic {
