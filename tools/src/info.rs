@@ -13,6 +13,7 @@ use halyard_report::bytes;
 use halyard_select::Backends;
 use serde_json::{Value, json};
 
+use crate::gpus;
 use crate::kernels::Kernels;
 
 /// No protocol changes above this size.
@@ -154,15 +155,19 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     };
     let kernels = names.iter().any(|name| name == "mlx5").then(|| Kernels::examine(&settings));
     let findings = Vec::from_iter(names.into_iter().map(examine));
+    let is_rdma = |it: &&Finding| it.ladder.is_ok() && !["self", "shm", "tcp"].contains(&&*it.name);
+    let gpus = gpus::survey(&settings, findings.iter().find(is_rdma).map(|it| it.name.as_str()));
     if arguments.json {
         let backends = Value::from_iter(findings.iter().map(Finding::to_json));
         let mut all = json!({ "version": env!("CARGO_PKG_VERSION"), "backends": backends });
+        all["cuda"] = gpus::to_json(&gpus);
         kernels.inspect(|kernels| all["mlx5_from_kernels"] = kernels.to_json());
         println!("{all:#}");
     } else {
         println!("Halyard {}. Its backends, in order of preference:", env!("CARGO_PKG_VERSION"));
         findings.iter().for_each(Finding::print);
         kernels.inspect(Kernels::print);
+        gpus::print(&gpus);
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -5,6 +5,7 @@ mod bench;
 mod config;
 mod env;
 mod exec;
+mod gpus;
 mod info;
 mod inspect;
 mod kernels;

@@ -1,5 +1,6 @@
 //! `halyard bench`: latency, rate and bandwidth between two ranks, through the safe Rust API.
 
+mod gpu;
 mod pair;
 mod patterns;
 mod show;
@@ -27,6 +28,9 @@ pub struct Arguments {
     /// Message sizes, as in 8,1K or 1..64M, where a range doubles at each step
     #[arg(long, default_value = "8..4M")]
     sizes: String,
+    /// Where the buffers are
+    #[arg(long, default_value = "host", ignore_case = true)]
+    memory: Memory,
     /// Queue depths for the tests of matching
     #[arg(long, default_value = "1000,100000")]
     depths: String,
@@ -56,6 +60,14 @@ enum Test {
     Unexpected,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Memory {
+    /// On the heap
+    Host,
+    /// On a GPU, as cudaMalloc makes them
+    Cuda,
+}
+
 impl Test {
     fn is_matching(self) -> bool {
         matches!(self, Self::Posted | Self::Unexpected)
@@ -79,6 +91,13 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         ensure!(is_svg, "--plot: the plot is SVG, so {path:?} should end in .svg");
     }
     Settings::load()?;
+    let mut measure: fn(&Pair, Test, usize, Duration) -> Result<f64> = patterns::measure;
+    if arguments.memory == Memory::Cuda {
+        let matching = arguments.tests.iter().any(|test| test.is_matching());
+        ensure!(!matching, "--memory cuda: the tests of matching use host memory");
+        halyard_cuda::Driver::get().context("--memory cuda")?;
+        measure = gpu::measure;
+    }
 
     let job = Job::join()?;
     if job.size() == 1 && !arguments.started {
@@ -96,7 +115,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     for &test in &arguments.tests {
         let mut points = Vec::new();
         for &step in steps(test) {
-            points.push((step, patterns::measure(&pair, test, step, budget)?));
+            points.push((step, measure(&pair, test, step, budget)?));
             bar.iter().for_each(|bar| bar.inc(1));
         }
         results.push(Series { test, points });

@@ -14,7 +14,7 @@ const LINE: usize = 64;
 /// Messages in flight, where [`WINDOW_BYTES`] holds that many.
 const WINDOW: usize = 64;
 const WINDOW_BYTES: usize = 64 << 20;
-const DATA: u64 = 0;
+pub const DATA: u64 = 0;
 
 /// The seconds that one message of `test` takes at this size or depth.
 pub fn measure(pair: &Pair, test: Test, step: usize, budget: Duration) -> Result<f64> {
@@ -26,6 +26,14 @@ pub fn measure(pair: &Pair, test: Test, step: usize, budget: Duration) -> Result
     }
 }
 
+pub fn model(size: usize) -> Vec<u8> {
+    (0..size).map(|at| (1 + at % 251) as u8).collect()
+}
+
+pub fn window_for(size: usize) -> usize {
+    (WINDOW_BYTES / size).clamp(1, WINDOW)
+}
+
 /// Messages of one size. They differ only in their first byte, which numbers them.
 struct Payload {
     model: Vec<u8>,
@@ -34,7 +42,7 @@ struct Payload {
 
 impl Payload {
     fn new(size: usize) -> Self {
-        let model: Vec<_> = (0..size).map(|at| (1 + at % 251) as u8).collect();
+        let model = model(size);
         Self { line_sum: Self::sum_lines(&model), model }
     }
 
@@ -61,7 +69,7 @@ impl Payload {
 }
 
 #[inline]
-fn finish(pair: &Pair, request: Request) -> Result<Completed> {
+pub fn finish(pair: &Pair, request: Request) -> Result<Completed> {
     let completed = pair.endpoint.wait(request, Deadline::NEVER)?;
     match &completed.outcome {
         Outcome::Done => Ok(completed),
@@ -98,7 +106,7 @@ fn latency(pair: &Pair, payload: &Payload, budget: Duration) -> Result<f64> {
 /// The leader keeps a window of sends in flight, and the other rank a window of receives.
 fn stream(pair: &Pair, payload: &Payload, budget: Duration) -> Result<f64> {
     let (endpoint, selector, size) = (&pair.endpoint, pair.selector(DATA), payload.model.len());
-    let window = (WINDOW_BYTES / size).clamp(1, WINDOW);
+    let window = window_for(size);
     let mut idle = vec![if pair.leads { payload.model.clone() } else { vec![0; size] }; window];
     let mut pending = VecDeque::with_capacity(window);
     let begin = |mut buffer: Vec<u8>, number: u64| {
