@@ -139,12 +139,17 @@ fuzz: setup-toolchain setup-fuzz
 	RUSTC_WORKSPACE_WRAPPER="$(abspath tests/fuzz/instrument.sh)" $(CARGO) run -p halyard-tests \
 		--example fuzz --features libfuzzer-sys -- -len_control=0 -max_len=1024 -artifact_prefix="$(TARGET)/" $(FUZZ)
 
+SUITES += cuda
+suite-cuda: $(addprefix setup-,nvcc openmpi ompi5 libfabric) stage
+	$(call clients,cuda)
+
 SUITES += psm2
 suite-psm2: $(addprefix setup-,psm2 namespaces openmpi impi mpi4py nvcc) stage
 	$(call clients,psm2)
 
 SUITES += verbs
-suite-verbs: setup-guest tour
+suite-verbs: setup-guest setup-nvcc tour
+	tests/cuda/build.sh "$(TARGET)/cuda" "$(STAGE)"
 	"$(STAGE)/bin/halyard-oshcc" -O1 tests/shmem/transfers.c -o "$(TARGET)/shmem-transfers"
 	$(CC) -shared -fPIC -Wall -Wextra -Werror tests/verbs/dma_buf.c -o "$(TARGET)/dma_buf.so"
 	$(call clients,verbs --config 'target."cfg(unix)".runner="$(CURDIR)/tests/verbs/in-guest.sh"')
@@ -194,6 +199,10 @@ bench: setup-openmpi setup-ompi5 setup-mpich setup-impi setup-netpipe setup-psm2
 # tools/kit/common.sh. Programs there find the install tree in $(KIT)/halyard.
 
 KIT ?= $(TARGET)/gpu-kit
+
+KITS += cuda
+kit-cuda: setup-nvcc setup-ompi5
+	tests/cuda/kit/build.sh "$(KIT)/cuda" "$(STAGE)" "$(BUILT)"
 
 gpu-kit: stage
 	rm -rf $(addprefix "$(KIT)"/,halyard $(KITS))

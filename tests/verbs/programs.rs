@@ -73,3 +73,19 @@ fn nothing_installed_needs_an_rdma_library_to_load() {
         |line: &&str| ["ibverbs", "rdmacm", "mlx5"].iter().any(|name| line.contains(name));
     assert!(!needed.is_empty() && !needed.iter().any(is_rdma), "{listing}");
 }
+
+/// `tests/cuda/main.c` says what the words mean.
+#[test]
+fn gpu_buffers_go_through_the_nic_or_else_fall_to_bounce_buffers() {
+    need_guest!();
+    let run = |words: &str, audit: Option<PathBuf>| {
+        let search = std::env::join_paths([staged("../cuda"), staged("lib")]).unwrap();
+        let mut job = halyard();
+        job.args(["run", "-n", "2"]).arg(staged("../cuda/transfers")).args(words.split(' '));
+        job.envs(SETTINGS).env("LD_LIBRARY_PATH", search).envs(audit.map(|it| ("LD_AUDIT", it)));
+        job.run().succeeded()
+    };
+    run("few_pairs +rdma_bytes -rdma_refused atomics", Some(staged("../dma_buf.so")));
+    let output = run("few_pairs +rdma_refused -rdma_bytes atomics", None);
+    assert!(output.stderr.contains("GPUDirect RDMA failed"), "{output}");
+}
