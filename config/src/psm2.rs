@@ -37,6 +37,11 @@ const FLAG: Translation = ("0 or 1", |text| Flag.parse(text).map(|flag| Flag.sho
 /// Scripts give a huge threshold to turn rendezvous off.
 const THRESHOLD: Translation =
     ("a size; more than 8M counts as 8M", |text| Some(parse_size(text)?.min(8 * M).to_string()));
+const COPY_LIMIT: Translation =
+    ("a size; more than 1M counts as 1M", |text| Some(parse_size(text)?.min(M).to_string()));
+const MEGABYTES: Translation =
+    ("a number of megabytes", |text| Some(format!("{}M", text.parse::<u32>().ok()?)));
+const CACHE: Translation = ("0 or 1", |text| Some(if Flag.parse(text)? { "" } else { "0" }.into()));
 const DEVICES: Translation = ("a list of self, shm and hfi, which means every network", devices);
 const MEMORY: Translation = ("min (16M), normal, or large or big (1G)", |text| {
     choose(text, &[("min", "16M"), ("normal", ""), ("large", "1G"), ("big", "1G")])
@@ -67,6 +72,14 @@ pub const ALIASES: &[Alias] = &[
     alias("PSM2_MQ_RNDV_SHM_THRESH", &["SHM_EAGER_LIMIT"], THRESHOLD),
     alias("PSM2_MQ_RNDV_HFI_THRESH", &["VERBS_EAGER_LIMIT", "TCP_EAGER_LIMIT"], THRESHOLD),
     alias("PSM2_KASSIST_MODE", &["SHM_CMA"], ASSIST),
+    alias("PSM2_CUDA", &["CUDA_DETECT"], FLAG),
+    alias("PSM2_CUDA_THRESH_RNDV", &["CUDA_IPC_THRESHOLD"], THRESHOLD),
+    alias("PSM2_CUDA_MEMCACHE_ENABLED", &["CUDA_IPC_CACHE_BYTES"], CACHE),
+    alias("PSM_CUDA_BOUNCEBUFFERS_MAX", &["CUDA_POOL_BYTES"], MEGABYTES),
+    alias("PSM2_GPUDIRECT", &["CUDA_RDMA"], FLAG),
+    alias("PSM2_GDRCOPY", &["CUDA_GDRCOPY_CACHE_BYTES"], CACHE),
+    alias("PSM2_GDRCOPY_THRESH_SEND", &["CUDA_GDRCOPY_READ_LIMIT"], COPY_LIMIT),
+    alias("PSM2_GDRCOPY_THRESH_RECV", &["CUDA_GDRCOPY_WRITE_LIMIT"], COPY_LIMIT),
     alias("PSM2_RCVTHREAD", &["PSM2_RECEIVE_THREAD"], FLAG),
     alias("PSM2_MULTIRAIL", &["RDMA_RAILS"], RAILS),
     alias("PSM2_CONNECT_TIMEOUT", &["CONNECT_TIMEOUT"], SECONDS),

@@ -1,9 +1,10 @@
-//! The cases of `life.c`.
+//! What has no counterpart on the real library: the cases of `life.c`, and GPU buffers.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::LazyLock;
 
-use halyard_tests::Report;
+use halyard_tests::{Report, compile, standin};
 
 use crate::{on_halyard, program, require_psm2, run};
 
@@ -85,5 +86,22 @@ fn dead_peer_fails_what_needs_it_and_the_default_handler_exits() {
     for backend in ["shm", "tcp"] {
         let output = case("death", backend).output.failed_with("pid ");
         assert!(output.stdout == "passed\n" && output.status.code() == Some(255), "{output}");
+    }
+}
+
+#[test]
+fn gpu_buffers_are_sent_and_received() {
+    require_psm2!();
+    let libraries = standin::cuda();
+    let flags =
+        [&standin::cuda_headers(), &format!("-L{}", libraries.display()), "-lcuda", "-lpsm2"];
+    let program = compile(Command::new("cc"), "tests/psm2/gpu.c", &flags);
+    for (backend, path) in [("shm", "ipc"), ("tcp", "bounce")] {
+        let mut command = on_halyard();
+        command.arg(&program).env("LD_LIBRARY_PATH", libraries).env("PSM2_CUDA", "1");
+        let stats =
+            run(command.env("HALYARD_BACKENDS", format!("self,{backend}"))).succeeded().stats;
+        stats.assert_carried(backend, 32);
+        assert!(stats.sum(&format!("/cuda/{path}_bytes")) > 6 << 20, "{stats:?}");
     }
 }
