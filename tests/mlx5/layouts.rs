@@ -12,8 +12,8 @@ use crate::formats::direct::*;
 use crate::formats::firmware::{CONSTANTS, FIELDS, SIZES};
 use crate::formats::kernels::*;
 
-const LINUX: &str =
-    "typedef unsigned char u8;\n#define BIT(n) (1ul << (n))\n#include <mlx5_ifc.h>\n";
+const LINUX: &str = "typedef unsigned char u8;\n#define BIT(n) (1ul << (n))\n#define BIT_ULL BIT\n\
+                     #define DECLARE_FLEX_ARRAY(type, name) type name[0]\n#include <mlx5_ifc.h>\n";
 const VENDOR: &str = "#include <infiniband/mlx5dv.h>\n#include <gpunetio/host/mlx5_ifc.h>\n\
                       #include <gpunetio/host/mlx5_prm.h>\n#include <kernel-constants.h>\n";
 const KERNELS: &str =
