@@ -3,10 +3,16 @@
 //! Peers learn of a death when its sockets hang up. A child that forked without `exec` would hold
 //! them open and hide that, so a fork handler swaps each of ours for a dead one in the child.
 
+use std::ffi::CStr;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
 
 /// A bit for each descriptor below Linux's default ceiling. A fork handler may take no lock.
 static OURS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
@@ -28,6 +34,21 @@ impl Descriptor {
             word.fetch_or(bit, Relaxed);
         }
         this
+    }
+
+    /// A new anonymous file of `length` zeros, which nobody can resize under another's mapping.
+    pub fn memory(name: &CStr, length: usize) -> io::Result<Self> {
+        // The kernel would answer with a signal that ends the process.
+        if length as u64 > getrlimit(Resource::RLIMIT_FSIZE)?.0 {
+            let why = "it counts as a file, so raise the limit on file size (ulimit -f)";
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+        }
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let file = Self::new(memfd_create(name, flags)?);
+        nix::unistd::ftruncate(&file, length.try_into().map_err(io::Error::other)?)?;
+        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+        Ok(file)
     }
 
     fn mark(&self) -> Option<(&'static AtomicU64, u64)> {

@@ -53,6 +53,7 @@ impl Error {
         let cause = cause.into();
         let advice = match cause.raw_os_error() {
             Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
+            Some(libc::EAGAIN) => "; check the limit on processes and threads (ulimit -u)",
             _ => "",
         };
         Self::new(ErrorKind::System, format_args!("cannot {action}: {cause}{advice}"))

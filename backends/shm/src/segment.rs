@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use halyard_hal::{Card, Descriptor, Error, ErrorKind, Result, cpu};
 use memmap2::{MmapOptions, MmapRaw};
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::mailbox::{Bell, Mailbox, RingState, Shape, Slot};
 
@@ -34,11 +33,7 @@ impl Segment {
         let [.., length] = offsets(shape);
         let failed =
             |cause| Error::system(format_args!("make {length} bytes of shared memory"), cause);
-        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-        let file = Descriptor::new(memfd_create("halyard-shm", flags).map_err(failed)?);
-        nix::unistd::ftruncate(&file, length as libc::off_t).map_err(failed)?;
-        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).map_err(failed)?;
+        let file = Descriptor::memory(c"halyard-shm", length).map_err(failed)?;
 
         let words = [shape.rings, shape.slots, shape.bytes, cpu::accept_heavy_barriers().into()];
         let bytes = words.iter().flat_map(|word| word.to_le_bytes()).collect();

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use halyard_hal::Descriptor;
 
-use super::segment::{Pages, READ_WRITE, sealed_file};
+use super::segment::{Pages, READ_WRITE};
 use super::{Key, Rights};
 
 const SLOT_BITS: u32 = 14;
@@ -74,7 +74,7 @@ fn window(id: u64) -> impl Iterator<Item = usize> {
 
 impl Board {
     pub fn create() -> io::Result<(Self, Descriptor)> {
-        let file = sealed_file(c"halyard-board", size_of::<Layout>())?;
+        let file = Descriptor::memory(c"halyard-board", size_of::<Layout>())?;
         Ok((Self::map(&file)?, file))
     }
 

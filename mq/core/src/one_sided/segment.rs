@@ -3,7 +3,7 @@
 //! A segment is an anonymous file of whole pages, then one page whose first word says that the
 //! owner has revoked it. Its size is sealed, so no access to a mapping of it can fault.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
@@ -12,7 +12,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use halyard_hal::{Descriptor, Error, ErrorKind, MemoryKind, Result, Span, cpu};
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::key::{Access, Key, Refusal, Verdict};
 
@@ -75,15 +74,6 @@ pub(super) unsafe fn mmap(
     }
 }
 
-/// A new anonymous file of `length` zeros that cannot shrink.
-pub(super) fn sealed_file(name: &CStr, length: usize) -> io::Result<Descriptor> {
-    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-    let file = Descriptor::new(memfd_create(name, flags)?);
-    nix::unistd::ftruncate(&file, length.try_into().map_err(io::Error::other)?)?;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
-    Ok(file)
-}
-
 /// Where the word of revocation is, after `length` bytes of data, and where the file ends.
 fn layout(length: usize) -> io::Result<(usize, usize)> {
     let page = cpu::page_size();
@@ -109,7 +99,7 @@ impl Segment {
         let create = || {
             let (revoked, end) = layout(length)?;
             let reserved = Pages::map(0, end.saturating_add(alignment - 1), libc::PROT_NONE, None)?;
-            let file = sealed_file(c"halyard-region", end)?;
+            let file = Descriptor::memory(c"halyard-region", end)?;
             let place = reserved.0.part(reserved.start().align_offset(alignment), end);
             let flags = libc::MAP_SHARED | libc::MAP_FIXED;
             // SAFETY: the place is inside the new reservation.
