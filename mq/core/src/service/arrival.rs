@@ -154,15 +154,15 @@ impl Arrival {
     }
 
     fn check(&self, shared: &Shared, hello: &Hello) -> Result<(usize, Contact), String> {
-        if self.line.descriptor_dropped {
-            return Err("it has too many open files; raise its limit (ulimit -n)".into());
-        }
-        let contact = self.line.contact(&hello.introduction).ok_or(MALFORMED)?;
-        Ok((self.backend(shared, hello)?, contact))
+        let backend = self.backend(shared, hello)?;
+        Ok((backend, self.line.contact(&hello.introduction).ok_or(MALFORMED)?))
     }
 
     /// The offering that `hello` asks for, if this connection may have it.
     fn backend(&self, shared: &Shared, hello: &Hello) -> Result<usize, String> {
+        if self.line.descriptor_dropped {
+            return Err("it has too many open files; raise its limit (ulimit -n)".into());
+        }
         let name = hello.backend.read();
         let mut offerings = shared.offerings.iter();
         let backend = offerings.position(|it| it.name == name && it.network != self.line.local);

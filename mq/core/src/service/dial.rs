@@ -72,7 +72,10 @@ impl From<io::Error> for Setback {
             UnexpectedEof | ConnectionReset | BrokenPipe => Self::Busy("it hung up".into()),
             ConnectionRefused | NotFound => Self::DeadEnd("nothing listens there".into()),
             _ if cause.raw_os_error() == Some(libc::EMFILE) => {
-                Self::Final(ErrorKind::System, Error::system("open a socket", cause).to_string())
+                let error = Error::system("connect to a peer", cause);
+                // Now, since the peer may take our hang-up for a death and end the job first.
+                warn_once!("{error}");
+                Self::Final(ErrorKind::System, error.to_string())
             }
             _ => Self::DeadEnd(cause.to_string()),
         }
@@ -240,7 +243,11 @@ impl Dial {
             (true, None) => "it is on another machine and has no network backend",
             (true, Some(_)) => "no network leads to it",
         };
-        format!("it has closed or died, or {elsewhere} ({})", self.report())
+        let advice = match shared.socket_directory {
+            None => "; containers on one machine meet through HALYARD_SOCKET_DIR",
+            Some(_) => "",
+        };
+        format!("it has closed or died, or {elsewhere} ({}){advice}", self.report())
     }
 
     /// Carries a handshake as far as it will go.

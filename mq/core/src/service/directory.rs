@@ -243,3 +243,22 @@ impl Directory {
         self.news.clear();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn peer_past_the_last_number_is_refused_whoever_dials() {
+        let address = |id| Address::new(id, [0; 16]);
+        let mut directory = Directory::new(&address(0), String::new());
+        directory.next = Peer::LIMIT - 1;
+        let last = directory.add(&address(1)).unwrap();
+        let Admission::Refused(refusal) = directory.admit(&address(2), last) else { panic!() };
+        for error in [directory.add(&address(2)).unwrap_err(), refusal] {
+            assert_eq!(error.kind(), ErrorKind::Limit);
+            assert!(error.to_string().contains("16777215 peers"), "{error}");
+        }
+        assert_eq!(directory.add(&address(1)).unwrap(), last);
+    }
+}

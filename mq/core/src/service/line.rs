@@ -29,7 +29,7 @@ pub(super) struct Line {
     pub process: Option<u32>,
     /// When to repeat a send that was refused for a reason that epoll does not report the end of.
     pub resend: Option<Instant>,
-    /// A descriptor came, but this process may open no more.
+    /// This process may open no more files, so a descriptor was dropped, or this one is the last.
     pub descriptor_dropped: bool,
     partial: Vec<u8>,
     descriptor: Option<Arc<Descriptor>>,

@@ -212,7 +212,8 @@ impl Service {
         let mut address = Address::new(id, job.map_or_else(system::random, Ok).map_err(random)?);
         let socket_directory = settings.socket_dir.clone();
         let listen = |route: Route| {
-            let action = format!("listen on {route}");
+            let origin = if let Route::File(_) = route { ", in HALYARD_SOCKET_DIR" } else { "" };
+            let action = format!("listen on {route}{origin}");
             route.listen().map_err(|cause| Error::system(action, cause))
         };
         let mut listeners = Vec::new();

@@ -18,6 +18,7 @@ use super::inspector::Inspector;
 use super::line::Line;
 use super::route::Listener;
 use super::silence::Silence;
+use super::system::Bell;
 use super::wire::{Hello, Reply};
 use super::{Order, Shared, system};
 use crate::Address;
@@ -90,6 +91,8 @@ pub(super) struct Worker {
     shared: Arc<Shared>,
     orders: Receiver<Order>,
     listeners: Vec<Listener>,
+    /// Given up when no more files can be opened, so that a caller is told and need not time out.
+    spare: Option<Bell>,
     factory: Factory,
     pub inspector: Inspector,
     dials: HashMap<Token, Dial>,
@@ -123,6 +126,7 @@ impl Worker {
             shared,
             orders,
             listeners,
+            spare: Bell::new().ok(),
             factory,
             inspector,
             dials: HashMap::new(),
@@ -169,7 +173,11 @@ impl Worker {
             Token::Accepted(serial) if self.channels.contains_key(&serial) => {
                 return self.serve(serial);
             }
-            Token::Accepted(serial) => self.greet(serial),
+            Token::Accepted(serial) => {
+                let due = self.greet(serial);
+                self.spare = self.spare.take().or_else(|| Bell::new().ok());
+                due
+            }
         };
         match due {
             Some(due) => {
@@ -224,9 +232,16 @@ impl Worker {
             if !local && !self.make_room_for_a_stranger() {
                 return Some(Instant::now() + LISTENER_PAUSE);
             }
-            match system::accept(&self.listeners[index].socket) {
+            let accept = || system::accept(&self.listeners[index].socket);
+            let mut accepted = accept();
+            let is_last = matches!(accepted, Err(Errno::EMFILE)) && self.spare.take().is_some();
+            if is_last {
+                accepted = accept();
+                self.spare = Bell::new().ok();
+            }
+            match accepted {
                 Ok(socket) => {
-                    self.arrive(socket, local)
+                    self.arrive(socket, local, is_last)
                         .unwrap_or_else(|why| debug!("dropped a caller: {why}"));
                 }
                 Err(Errno::EAGAIN) => return None,
@@ -249,8 +264,9 @@ impl Worker {
         oldest.since.elapsed() >= STRANGER_GRACE && self.arrivals.remove(&serial).is_some()
     }
 
-    fn arrive(&mut self, socket: Descriptor, local: bool) -> io::Result<()> {
-        let (line, serial) = (Line::new(socket, local)?, self.next_serial());
+    fn arrive(&mut self, socket: Descriptor, local: bool, is_last: bool) -> io::Result<()> {
+        let (mut line, serial) = (Line::new(socket, local)?, self.next_serial());
+        line.descriptor_dropped = is_last;
         let events = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
         self.shared.poller.watch(&line.socket, events, Token::Accepted(serial).into())?;
         self.arrivals.insert(serial, Arrival::new(line));
