@@ -91,6 +91,15 @@ impl<T: Copy + Default> Nodes<T> {
         self.0[index as usize].next
     }
 
+    /// The indices and values of `list`, from its end to its start.
+    pub fn walk_back(&self, list: List) -> impl Iterator<Item = (u32, &T)> {
+        let mut next = list.tail;
+        iter::from_fn(move || {
+            let node = self.0.get(next as usize)?;
+            Some((std::mem::replace(&mut next, node.previous), &node.value))
+        })
+    }
+
     /// The indices and values from `start` to the end of its list.
     #[inline]
     pub fn walk(&self, mut start: u32) -> impl Iterator<Item = (u32, &T)> {

@@ -8,6 +8,7 @@ use halyard_select::Lane;
 use super::State;
 use super::flow::Throttle;
 use super::report::Traffic;
+use super::turns::Turns;
 use super::wire::{Frame, MAX_EAGER};
 
 /// The backend that carries a peer's frames.
@@ -48,7 +49,7 @@ pub struct Link {
     /// Frames of our own, which go first.
     pub notices: VecDeque<Frame>,
     /// Sends that have not yet put their whole eager message or their offer out, in send order.
-    pub queue: VecDeque<u32>,
+    pub queue: Turns,
     /// Fetched sends and active messages, which no throttle holds.
     pub streams: VecDeque<u32>,
     /// Gets of offered payloads that the backend has had no room for.

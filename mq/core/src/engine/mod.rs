@@ -18,6 +18,7 @@ mod report;
 mod send;
 mod survey;
 mod transmit;
+mod turns;
 mod wire;
 
 use std::collections::VecDeque;

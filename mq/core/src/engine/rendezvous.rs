@@ -7,7 +7,7 @@
 //!
 //! A backend with transfers of its own is instead asked to get the whole payload.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use halyard_hal::{
@@ -66,6 +66,9 @@ pub struct Transfers {
     /// Whether a streamed frame came since progress last looked.
     streamed: bool,
     silent_since: Option<Instant>,
+    /// Unmatched offers by sender and send, as of the arrival with the number `filed_up_to`.
+    offers: HashMap<(Peer, u64), Handle>,
+    filed_up_to: u64,
     /// Registrations of finished sends. They end before the call that finished those returns.
     pub unneeded: Vec<(Lane, Registration)>,
 }
@@ -273,12 +276,24 @@ impl State {
         }
     }
 
+    /// The unexpected message that is this send of `peer`. Offers are filed only when one is sought.
+    fn find_offer(&mut self, peer: Peer, send: Handle) -> Option<u32> {
+        let Transfers { offers, filed_up_to, .. } = &mut self.transfers;
+        if offers.len() > 2 * self.messages.len() {
+            (*offers, *filed_up_to) = Default::default();
+        }
+        let filed = std::mem::replace(filed_up_to, self.unexpected.last_number());
+        for (index, key) in self.unexpected.since(filed) {
+            if let Body::Offer(offer) = self.messages[index].body {
+                offers.insert((key.source(), offer.send.0), self.messages.handle(index));
+            }
+        }
+        let message = offers.remove(&(peer, send.0))?;
+        self.messages.get(message).filter(|it| !it.claimed).map(|_| message.index())
+    }
+
     pub(super) fn on_cancel(&mut self, peer: Peer, send: Handle) {
-        let offered =
-            |index| matches!(self.messages[index].body, Body::Offer(offer) if offer.send == send);
-        let found =
-            self.unexpected.iter().find(|&(index, key)| key.source() == peer && offered(index));
-        if let Some((index, _)) = found {
+        if let Some(index) = self.find_offer(peer, send) {
             self.unexpected.remove(index);
             self.remove_message(index);
             self.gpu.take_note(peer, send);

@@ -170,12 +170,12 @@ impl Engine {
     }
 
     fn start(&mut self, send: Send) -> Handle {
-        let (peer, stage) = (send.envelope.peer, send.stage);
+        let (peer, stage, number) = (send.envelope.peer, send.stage, send.number);
         let handle = self.state.sends.insert(send);
         let link = self.state.links.of(peer);
         match stage {
             Stage::Active { .. } => link.streams.push_back(handle.index()),
-            _ => link.queue.push_back(handle.index()),
+            _ => link.queue.push_back(number, handle.index()),
         }
         self.transmit(peer);
         if !self.state.links.of(peer).is_drained() {
@@ -217,7 +217,7 @@ impl State {
         match stage {
             Stage::Queued(_) => {
                 let link = self.links.of(peer);
-                withdraw(&mut link.queue, handle.index());
+                link.queue.withdraw(self.sends[handle.index()].number);
                 link.refresh();
                 self.finish_send(handle.index(), Outcome::Cancelled);
             }
@@ -241,7 +241,7 @@ impl State {
     }
 }
 
-/// Takes a send out of a link's queue or streams.
+/// Takes a send out of a link's streams.
 pub fn withdraw(queue: &mut std::collections::VecDeque<u32>, index: u32) {
     if let Some(at) = queue.iter().position(|&other| other == index) {
         queue.remove(at);

@@ -58,6 +58,12 @@ impl Unexpected {
         self.arrived
     }
 
+    /// The messages that arrived after the one with this `number`, newest first.
+    pub fn since(&self, number: u64) -> impl Iterator<Item = (u32, Key)> {
+        let newer = self.nodes.walk_back(self.arrivals).take_while(move |it| it.1.age > number);
+        newer.map(|(index, entry)| (index, entry.key))
+    }
+
     /// Every message, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (u32, Key)> {
         self.nodes.walk(self.arrivals.head).map(|(index, entry)| (index, entry.key))
