@@ -105,6 +105,9 @@ impl Backends {
     /// See [`Endpoint::attach`].
     pub fn attach(&mut self, lane: Lane, peer: Peer, contact: Contact) -> Result<Reach> {
         self.reaches_out |= matches!(lane, Lane::Tcp | Lane::Plugin(_));
+        if let Some(shm) = self.shm.as_mut().filter(|_| lane != Lane::Shm) {
+            shm.exclude(peer);
+        }
         on_lane!(self.as_mut(lane), backend => backend.attach(peer, contact))
     }
 

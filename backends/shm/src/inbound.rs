@@ -16,6 +16,8 @@ pub struct Inbound {
     lent: Vec<LentRing>,
     inbox: Consumer,
     mailbox: Mailbox,
+    /// By number, whether a peer is known to use another backend.
+    foreign: Vec<bool>,
 }
 
 struct LentRing {
@@ -27,7 +29,13 @@ struct LentRing {
 impl Inbound {
     pub fn new(mailbox: Mailbox) -> Self {
         let lent = Vec::with_capacity(mailbox.shape().rings as usize);
-        Self { lent, inbox: Consumer::new(mailbox.ring(INBOX)), mailbox }
+        Self { lent, inbox: Consumer::new(mailbox.ring(INBOX)), mailbox, foreign: Vec::new() }
+    }
+
+    /// Believes no inbox slot that names `peer` as its sender.
+    pub fn exclude(&mut self, peer: Peer) {
+        self.foreign.resize(self.foreign.len().max(peer.index() + 1), false);
+        self.foreign[peer.index()] = true;
     }
 
     /// Delivers a batch from each ring, and says whether there was any. `heard` is told of each
@@ -99,7 +107,11 @@ impl Inbound {
             let Some(control) = self.inbox.peek() else { return };
             let sender = control.sender();
             let (mut marker, mut flow) = (None, Flow::Continue);
+            let is_foreign = self.foreign.get(sender.index()) == Some(&true);
             self.inbox.pop(control, |header, payload| match header.kind {
+                _ if is_foreign => halyard_config::warn_once!(
+                    "dropped a corrupt shared-memory slot, which names a sender that cannot be its own"
+                ),
                 OPEN_RING | CLOSE_RING => marker = Some(header),
                 _ => flow = deliver(sink, sender, header, payload),
             });

@@ -84,6 +84,12 @@ impl Shm {
         })
     }
 
+    /// Notes that `peer` uses another backend. A sender's first frame may come before it is
+    /// attached, so only this keeps a corrupt slot from passing for a frame of that peer.
+    pub fn exclude(&mut self, peer: Peer) {
+        self.inbound.exclude(peer);
+    }
+
     #[inline(always)]
     fn link(&mut self, peer: Peer) -> Option<&mut Link> {
         self.links.get_mut(peer.index())?.as_deref_mut()
