@@ -86,7 +86,10 @@ pub unsafe fn vector(parts: *const iovec, count: usize) -> Result<Buffer> {
     // SAFETY: the caller's promise.
     unsafe {
         let spans = array(parts, count)?.iter().map(|part| span(part.iov_base, part.iov_len));
-        Ok(Buffer::vector(&spans.collect::<Result<Vec<_>>>()?))
+        let spans = spans.collect::<Result<Vec<_>>>()?;
+        let total = spans.iter().try_fold(0isize, |sum, it| sum.checked_add_unsigned(it.len()));
+        total.ok_or_else(|| invalid("the parts add up to more than any buffer can hold"))?;
+        Ok(Buffer::vector(&spans))
     }
 }
 
