@@ -247,15 +247,19 @@ impl Context {
         mut ready: impl FnMut() -> bool,
     ) -> Result<()> {
         let (mut pause, mut deadline) = (Pause::default(), deadline.into());
+        let mut announced = None;
         while !ready() {
             if self.progress() {
                 pause = Pause::default();
-            } else if pause.once()
-                && let Err(error) = self.worth_waiting(writer, &mut deadline)
+            } else if pause.once() {
+                announced
+                    .get_or_insert_with(|| self.router.announce("memory or a counter", writer));
                 // The writer may have done its part just before it left.
-                && !ready()
-            {
-                return Err(error);
+                if let Err(error) = self.worth_waiting(writer, &mut deadline)
+                    && !ready()
+                {
+                    return Err(error);
+                }
             }
         }
         fence(Acquire);

@@ -28,7 +28,7 @@ use super::notify::Reports;
 use super::segment::View;
 use super::tally::Tally;
 use super::wire::{HELLO, MAP, Mapping, Welcome};
-use super::{AtomicDomain, Context, Domain, Key, Location, Notify, Path};
+use super::{AnnouncedWait, AtomicDomain, Context, Domain, Key, Location, Notify, Path};
 use crate::wait::{Pace, Pacer};
 
 /// Yields before a wait for a service thread sleeps. Most replies come sooner than a wake-up would.
@@ -442,6 +442,14 @@ impl Router {
     #[inline]
     fn wait_for(&mut self, deadline: Option<Instant>, mut done: impl FnMut(&mut Self) -> bool) {
         let (mut yields, mut pacer) = (0, Pacer::new(SPIN_TIME));
+        let (mut has_napped, mut announced) = (false, None);
+        let mut nap = |router: &Self, nic| {
+            if std::mem::replace(&mut has_napped, true) && announced.is_none() {
+                announced =
+                    Some(router.announce("one-sided operations", router.busy.first().copied()));
+            }
+            router.nap(nic);
+        };
         while !done(self) && deadline.is_none_or(|it| Instant::now() < it) {
             if self.progress() {
                 yields = 0;
@@ -450,15 +458,20 @@ impl Router {
                 if pacer.idle() == Pace::Sleep
                     && let Some(nic) = self.arm()
                 {
-                    self.nap(Some(nic));
+                    nap(self, Some(nic));
                 }
             } else if yields < YIELDS {
                 yields += 1;
                 thread::yield_now();
             } else {
-                self.nap(None);
+                nap(self, None);
             }
         }
+    }
+
+    /// See [`Domain::announce_wait`].
+    pub fn announce(&self, what: &str, peer: Option<Peer>) -> AnnouncedWait {
+        self.domain.announce_wait(what, peer)
     }
 
     fn nap(&self, nic: Option<libc::pollfd>) {
