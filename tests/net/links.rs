@@ -165,8 +165,15 @@ fn containers_that_share_a_directory_use_shm_and_leave_no_file() {
 
 #[test]
 fn new_mapping_at_an_old_address_is_sent_as_it_is_now() {
+    for backend in ["shm", "tcp"] {
+        let open = || try_open(&[("BACKENDS", backend), LOOPBACK[1]]).unwrap();
+        send_from_new_mappings(open(), open());
+    }
+}
+
+fn send_from_new_mappings(sender: Endpoint, receiver: Endpoint) {
     const LENGTH: usize = 1 << 20;
-    let (sender, receiver, peer) = loopback_pair();
+    let peer = pass(&sender, &receiver, 8);
     let receiving = thread::spawn(move || {
         for round in 0..20 {
             let mut bytes = vec![0; LENGTH];

@@ -50,6 +50,8 @@ TEST(endpoint_refuses_transfers_until_it_is_bound_and_enabled) {
     EQUAL(fi_ep_bind(left.ep, &left.cq->fid, FI_RECV), -FI_EOPBADSTATE);
     EQUAL(fi_tinject(left.ep, NULL, 0, left.address + 1, 0), -FI_EINVAL);
     EQUAL(fi_tinject(left.ep, "", info->tx_attr->inject_size + 1, left.address, 0), -FI_EMSGSIZE);
+    size_t too_many = info->tx_attr->iov_limit + 1;
+    EQUAL(fi_tsendv(left.ep, (struct iovec[99]){{0}}, NULL, too_many, left.address, 0, NULL), -FI_EINVAL);
     EQUAL(fi_tsendmsg(left.ep, &(struct fi_msg_tagged){0}, FI_FENCE), -FI_EBADFLAGS);
 }
 

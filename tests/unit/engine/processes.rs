@@ -203,7 +203,15 @@ fn forked_child_neither_disturbs_its_parent_nor_hides_its_death() {
 
 #[test]
 fn flood_of_ten_million_is_held_back_and_then_arrives_in_order() {
-    const COUNT: u64 = 10_000_000;
+    hold_back_a_flood::<10_000_000>(&[]);
+}
+
+#[test]
+fn flood_over_tcp_is_held_back_and_then_arrives_in_order() {
+    hold_back_a_flood::<500_000>(TCP);
+}
+
+fn hold_back_a_flood<const COUNT: u64>(changes: Changes) {
     fn length(n: u64) -> usize {
         if n < 200_000 { 1000 } else { 8 }
     }
@@ -231,7 +239,7 @@ fn flood_of_ten_million_is_held_back_and_then_arrives_in_order() {
         let grown = usage().max_rss() - before;
         assert!(grown <= 128 << 10, "it took {grown} KiB");
     };
-    two_processes(&[], flood, absorb);
+    two_processes(changes, flood, absorb);
 }
 
 #[test]
@@ -259,8 +267,10 @@ fn messages_go_past_2_and_4_gib() {
             let zeros = [0; 1 << 16];
             assert!(incoming.chunks(zeros.len()).all(|chunk| *chunk == zeros[..chunk.len()]));
         };
-        // Streamed, then streamed and read at once, then to itself.
-        for (changes, lengths) in [(VARIANTS[2], &HUGE[2..]), (VARIANTS[0], &HUGE[..])] {
+        // Streamed, then streamed and read at once, then by TCP, then to itself.
+        for (changes, lengths) in
+            [(VARIANTS[2], &HUGE[2..]), (VARIANTS[0], &HUGE[..]), (TCP, &HUGE[2..])]
+        {
             let (Pair { sender, receiver, to, .. }, outgoing) = (Pair::new(changes), &outgoing);
             thread::scope(|scope| {
                 scope.spawn(move || {
@@ -277,6 +287,15 @@ fn messages_go_past_2_and_4_gib() {
 
 #[test]
 fn blocked_wait_leaves_its_core_idle() {
+    block_and_stay_idle(&[]);
+}
+
+#[test]
+fn blocked_wait_over_tcp_leaves_its_core_idle() {
+    block_and_stay_idle(TCP);
+}
+
+fn block_and_stay_idle(changes: Changes) {
     const BLOCKED: Duration = Duration::from_secs(5);
     let dawdle = |end: End| {
         thread::sleep(BLOCKED);
@@ -288,7 +307,7 @@ fn blocked_wait_leaves_its_core_idle() {
         let used = processor_time() - before;
         assert!(used < BLOCKED / 50, "it used {used:?}");
     };
-    two_processes(&[], dawdle, block);
+    two_processes(changes, dawdle, block);
 }
 
 /// Each receive races its sleep against the send that ends it.
@@ -320,6 +339,15 @@ fn no_wake_up_is_lost() {
         &[],
         |end| race_sleep_against_wake(end, true, 100_000),
         |end| race_sleep_against_wake(end, false, 100_000),
+    );
+}
+
+#[test]
+fn no_wake_up_is_lost_over_tcp() {
+    two_processes(
+        TCP,
+        |end| race_sleep_against_wake(end, true, 20_000),
+        |end| race_sleep_against_wake(end, false, 20_000),
     );
 }
 
