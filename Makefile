@@ -132,6 +132,10 @@ suite-net: setup-namespaces setup-openmpi setup-mpich setup-slurm stage
 	$(call clients,net)
 	$(MAKE) fuzz FUZZ="-runs=100000 -seed=1 -verbosity=0"
 
+SUITES += faults
+suite-faults: $(addprefix setup-,namespaces valgrind libfabric psm2 openmpi ompi5 mpich impi) stage
+	$(call clients,faults)
+
 # FUZZ holds libFuzzer's options. An input that fails is left in the build directory.
 FUZZ ?= -max_total_time=600
 .PHONY: fuzz

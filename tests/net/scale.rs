@@ -1,56 +1,16 @@
 //! What many peers cost, at once and in turn.
 
-use std::fmt;
 use std::thread;
 
 use halyard::one_sided::{Atomic, Options};
 use halyard::{Address, Endpoint, Peer, Selector};
-use halyard_tests::{DEADLINE, Run, again, role, skip};
+use halyard_tests::{DEADLINE, Footprint, Run, again, role, skip};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::hosts::isolated;
 use crate::talk::{LOOPBACK, descriptors, failure, try_open};
 
 const PEERS: usize = 1000;
-
-/// What this process holds.
-#[derive(Clone, Copy)]
-struct Footprint {
-    heap: usize,
-    resident: usize,
-    descriptors: usize,
-}
-
-impl Footprint {
-    fn now() -> Self {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let resident = status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap();
-        // SAFETY: the call takes nothing, and gives plain numbers.
-        let heap = unsafe { libc::mallinfo2() };
-        Self {
-            heap: heap.uordblks + heap.hblkhd,
-            resident: resident.parse::<usize>().unwrap() << 10,
-            descriptors: descriptors(),
-        }
-    }
-
-    /// The growth since `self`, for each of `peers`.
-    fn growth(self, peers: usize) -> Self {
-        let (now, each) = (Self::now(), |now: usize, then| now.saturating_sub(then) / peers);
-        Self {
-            heap: each(now.heap, self.heap),
-            resident: each(now.resident, self.resident),
-            descriptors: each(now.descriptors, self.descriptors),
-        }
-    }
-}
-
-impl fmt::Display for Footprint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { heap, resident, descriptors } = self;
-        write!(f, "{heap} bytes of heap, {resident} resident, {descriptors} descriptors")
-    }
-}
 
 fn open(backend: &str) -> Endpoint {
     try_open(&[("BACKENDS", backend), LOOPBACK[1]]).unwrap()
@@ -148,8 +108,8 @@ fn quiet_peer_costs_its_sockets_and_little_memory() {
 
 #[test]
 fn thousand_clients_in_turn_are_served_and_leave_nothing_though_half_are_killed() {
-    if let Some(Ok(server)) = role().map(|role| role.parse()) {
-        let (client, peer) = call("tcp", &server);
+    if let Some((backend, server)) = role().as_deref().and_then(|role| role.split_once(' ')) {
+        let (client, peer) = call(backend, &server.parse().unwrap());
         client.send(peer, 3, &[]).unwrap();
         client.receive(Selector::tag(4), &mut [], DEADLINE).unwrap();
         return;
@@ -157,9 +117,10 @@ fn thousand_clients_in_turn_are_served_and_leave_nothing_though_half_are_killed(
     isolated(|| {
         let (host, mut before) = (crate::hosts::Host::new(), None);
         // The watch on a closed connection goes at the next look for silence, which this hastens.
-        let server = host.open(&[LOOPBACK[0], LOOPBACK[1], ("LINK_TIMEOUT", "1s")]);
+        let server = host.open(&[("BACKENDS", "shm,tcp"), LOOPBACK[1], ("LINK_TIMEOUT", "1s")]);
         for turn in 0..PEERS {
-            let client = host.enter(|| again(server.address()).start());
+            let role = format!("{} {}", ["shm", "tcp"][turn / 2 % 2], server.address());
+            let client = host.enter(|| again(role).start());
             let peer = answer(&server);
             server.receive(Selector::tag(3).from(peer), &mut [], DEADLINE).unwrap();
             let last = server.start_receive(Selector::ANY.from(peer), vec![]).unwrap();

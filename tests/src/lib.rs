@@ -3,6 +3,7 @@
 mod compile;
 pub mod conformance;
 pub mod connectx;
+mod footprint;
 mod mpi;
 mod places;
 mod process;
@@ -16,6 +17,7 @@ use std::io::{self, Write};
 use std::thread;
 
 pub use compile::compile;
+pub use footprint::Footprint;
 pub use mpi::{Job, Mpi, Report, Via};
 pub use places::{Scratch, cached, halyard, repository, staged};
 pub use process::{DEADLINE, Output, Run, Running};

@@ -1,0 +1,55 @@
+//! The `faults` suite: deaths, containers, limits, corruption, load, and finding a hang.
+
+mod containers;
+mod corruption;
+mod deaths;
+mod guest;
+mod hangs;
+mod ledger;
+mod limits;
+mod load;
+#[allow(dead_code)]
+#[path = "../net/talk.rs"]
+mod talk;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use halyard::Endpoint;
+use halyard_tests::{compile, staged};
+
+/// The backends that reach another process on a machine with no NIC.
+const BACKENDS: [&str; 2] = ["shm", "tcp"];
+
+/// Opens an endpoint that has `self` and `backends`, and listens only on loopback.
+fn open(backends: &str, more: &[(&str, &str)]) -> Endpoint {
+    let backends = format!("self,{backends}");
+    talk::try_open(&[&[("BACKENDS", &*backends), talk::LOOPBACK[1]], more].concat()).unwrap()
+}
+
+/// Builds a program of the C API.
+fn c_program(source: &str) -> PathBuf {
+    let (include, lib) = (staged("include"), staged("lib"));
+    let (include, lib) = (include.display(), lib.display());
+    let flags = format!("-I{include}\n-L{lib}\n-Wl,-rpath,{lib}\n-lhalyard");
+    compile(Command::new("cc"), source, &Vec::from_iter(flags.lines()))
+}
+
+static ALL_TO_ALL: LazyLock<PathBuf> = LazyLock::new(|| c_program("tests/faults/all_to_all.c"));
+
+/// Repeatable random numbers.
+struct Random(u64);
+
+impl Random {
+    fn word(&mut self) -> u64 {
+        self.0 += 1;
+        std::hash::BuildHasher::hash_one(&Hasher::default(), self.0)
+    }
+
+    fn below(&mut self, limit: usize) -> usize {
+        (self.word() % limit as u64) as usize
+    }
+}
+
+type Hasher = std::hash::BuildHasherDefault<std::hash::DefaultHasher>;
