@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use halyard::{Error, ErrorKind, Result};
 use halyard_cuda::sys::{
     CUdevice_P2PAttribute, CUresult, CUstreamBatchMemOpParams, CUstreamBatchMemOpType,
+    CUstreamCaptureMode,
 };
 use halyard_cuda::{Context, DeviceMemory, Entered, Export, Stream, Ticket, cu};
 use zerocopy::{FromBytes, IntoBytes};
@@ -82,6 +83,10 @@ impl Gpu {
 
     /// Makes the context current for good, in a thread that is Halyard's own.
     pub fn adopt_thread(&self) -> Result<()> {
+        // Otherwise this thread's queries would spoil any graph that the program is capturing.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps one value.
+        _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
         self.enter().map(std::mem::forget)
     }
 
