@@ -31,11 +31,11 @@ struct Options {
 impl Options {
     /// # Safety
     /// The settings are as the header says.
-    unsafe fn builder(&self) -> Result<Builder> {
+    unsafe fn builder(&self, defaults: Builder) -> Result<Builder> {
         let mut builder = match self.gpu {
-            -1 => Builder::default().cpu(),
-            -2 => Builder::default().gpu_by_rank(),
-            ordinal => Builder::default().gpu(count(ordinal, "gpu")?),
+            -1 => defaults.cpu(),
+            -2 => defaults.gpu_by_rank(),
+            ordinal => defaults.gpu(count(ordinal, "gpu")?),
         };
         let or = |given: u32, default| if given == 0 { default } else { given as usize };
         builder.contexts = or(self.contexts, builder.contexts);
@@ -81,6 +81,34 @@ extern "C" fn halyard_device_last_error() -> *const c_char {
     status::last_error()
 }
 
+/// Opens a communicator for any of Halyard's C libraries.
+///
+/// # Safety
+/// `options` is null, or a `halyard_device_options` as the header describes it.
+pub unsafe fn open_from_c(options: *const c_void, defaults: Builder) -> Result<Communicator> {
+    // SAFETY: the header's contract.
+    let options = unsafe { read_optional(options.cast::<Options>(), "options") }?;
+    // SAFETY: as above.
+    let builder = unsafe { options.builder(defaults) }?;
+    Ok(match options.all_gather {
+        None => builder.join()?,
+        Some(gather) => {
+            let (rank, ranks) = (count(options.rank, "rank")?, count(options.ranks, "ranks")?);
+            builder.open(rank, ranks, |mine| {
+                let (bytes, mut all) = (mine.len(), vec![0; mine.len() * ranks]);
+                // SAFETY: the header's contract, and `all` has room for every rank's bytes.
+                match unsafe { gather(options.argument, mine.as_ptr(), all.as_mut_ptr(), bytes) } {
+                    0 => Ok(all.chunks(bytes).map(Vec::from).collect()),
+                    code => Err(Error::new(
+                        ErrorKind::Unreachable,
+                        format_args!("the caller's all-gather returned {code}"),
+                    )),
+                }
+            })?
+        }
+    })
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn halyard_device_open(
     options: *const Options,
@@ -89,28 +117,7 @@ unsafe extern "C" fn halyard_device_open(
     call(|| {
         let communicator = required(communicator, "communicator")?;
         // SAFETY: the header's contract.
-        let options = unsafe { read_optional(options, "options") }?;
-        // SAFETY: as above.
-        let builder = unsafe { options.builder() }?;
-        let opened = match options.all_gather {
-            None => builder.join()?,
-            Some(gather) => {
-                let (rank, ranks) = (count(options.rank, "rank")?, count(options.ranks, "ranks")?);
-                builder.open(rank, ranks, |mine| {
-                    let (bytes, mut all) = (mine.len(), vec![0; mine.len() * ranks]);
-                    // SAFETY: the header's contract, and `all` has room for every rank's bytes.
-                    match unsafe {
-                        gather(options.argument, mine.as_ptr(), all.as_mut_ptr(), bytes)
-                    } {
-                        0 => Ok(all.chunks(bytes).map(Vec::from).collect()),
-                        code => Err(Error::new(
-                            ErrorKind::Unreachable,
-                            format_args!("the caller's all-gather returned {code}"),
-                        )),
-                    }
-                })?
-            }
-        };
+        let opened = unsafe { open_from_c(options.cast(), Builder::default()) }?;
         communicator.write(COMMUNICATORS.insert(opened)?);
         Ok(())
     })

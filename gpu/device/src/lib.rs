@@ -31,6 +31,8 @@ mod team;
 mod windows;
 
 pub use builder::Builder;
+#[doc(hidden)]
+pub use c::open_from_c;
 pub use communicator::Communicator;
 pub use fault::{Fault, Status, Subject};
 pub use layout::{Handle, Window};
