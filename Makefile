@@ -94,6 +94,15 @@ install-device:
 		$(call data,gpu/device/$$file,$$file) || exit; \
 	done
 
+# It needs nvcc, so it is built only if asked for, as by `make install MOE=yes`.
+PARTS += $(if $(MOE),moe)
+needs-moe: $(if $(NVCC),,setup-nvcc)
+install-moe:
+	$(call program,$(BUILT)/libhalyard_moe.so,lib/libhalyard_moe.so.0)
+	ln -sf libhalyard_moe.so.0 "$(ROOT)/lib/libhalyard_moe.so"
+	$(call data,gpu/moe/halyard-moe.pc,lib/pkgconfig/halyard-moe.pc)
+	$(call data,gpu/moe/include/halyard/moe.h,include/halyard/moe.h)
+
 build: setup-toolchain $(addprefix needs-,$(PARTS))
 	$(CARGO) build --profile $(PROFILE) $(addprefix -p halyard-,$(PARTS))
 
@@ -107,18 +116,25 @@ dist:
 	@$(MAKE) install PREFIX="$(TARGET)/dist/tree" DESTDIR=
 	@tools/dist.sh "$(TARGET)/dist/tree" "$(TARGET)/dist"
 
+# The Python package, from a tree of its own.
+MOE_TREE := $(TARGET)/moe
+.PHONY: wheel
+wheel: setup-wheel
+	@$(MAKE) install PARTS="device moe mlx5 verbs" PREFIX="$(MOE_TREE)" DESTDIR=
+	gpu/moe/python/build-wheel.sh "$(MOE_TREE)" "$(TARGET)/wheel"
+
 # Suites. The suite `x` is a rule `suite-x`. `$(call clients,x)` runs tests/x/main.rs, one test at a
 # time, since each starts ranks of its own.
 
 clients = $(CARGO) test -p halyard-tests --test $1 -- --test-threads=1
 
 SUITES += unit
-suite-unit: setup-toolchain setup-libfabric $(addprefix needs-,$(PARTS))
+suite-unit: setup-toolchain setup-libfabric $(addprefix needs-,$(PARTS) moe)
 	$(CARGO) test --workspace --exclude halyard-tests --no-fail-fast
 	$(CARGO) test -p halyard-tests --test unit
 
 SUITES += lint
-suite-lint: setup-toolchain setup-lint $(addprefix needs-,$(PARTS))
+suite-lint: setup-toolchain setup-lint $(addprefix needs-,$(PARTS) moe)
 	$(call clients,lint)
 
 SUITES += mpi
@@ -184,6 +200,10 @@ SUITES += mlx5
 suite-mlx5: setup-nvcc setup-openmpi connectx stage
 	$(call clients,mlx5)
 
+SUITES += moe
+suite-moe: setup-nvcc setup-torch connectx wheel
+	$(call clients,moe)
+
 test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
 	@MAKE="$(MAKE)" tools/run-suites.sh $(or $(SUITE),$(SUITES))
@@ -225,6 +245,14 @@ kit-device: setup-nvcc setup-device-peer
 KITS += mlx5
 kit-mlx5: setup-nvcc connectx
 	$(MAKE) -f tests/mlx5/kit.mk STAGE="$(STAGE)" BUILD="$(TARGET)/mlx5-kit" MODEL="$(TARGET)/connectx" INTO="$(KIT)/mlx5"
+
+KITS += moe
+kit-moe: setup-nvcc connectx wheel
+	install -t "$(KIT)/moe" tests/moe/run tests/moe/*.py gpu/moe/examples/layer.py "$(TARGET)"/wheel/*.whl
+	install -s -t "$(KIT)/halyard/lib" "$(MOE_TREE)/lib/libhalyard_moe.so.0"
+	install -s -D -t "$(KIT)/moe/connectx" "$(TARGET)"/connectx/*.so.1
+	$(CACHE)/nvcc/cuda/bin/nvcc -arch=sm_80 gpu/moe/examples/layer.cu -o "$(KIT)/moe/layer" \
+		-I"$(MOE_TREE)/include" -L"$(MOE_TREE)/lib" -L$(CACHE)/nvcc/cuda/lib -lhalyard_moe
 
 clean:
 	$(CARGO) clean

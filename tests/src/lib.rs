@@ -19,7 +19,7 @@ use std::thread;
 pub use compile::compile;
 pub use footprint::Footprint;
 pub use mpi::{Job, Mpi, Report, Via};
-pub use places::{Scratch, cached, halyard, repository, staged};
+pub use places::{Scratch, cached, halyard, repository, staged, target};
 pub use process::{DEADLINE, Output, Run, Running};
 pub use roles::{again, in_time, refuse, role};
 pub use slurm::slurm_obstacle;

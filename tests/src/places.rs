@@ -13,7 +13,7 @@ pub fn repository(path: &str) -> PathBuf {
 }
 
 /// `path` in Cargo's build directory.
-pub(crate) fn target(path: &str) -> PathBuf {
+pub fn target(path: &str) -> PathBuf {
     repository(&env::var("CARGO_TARGET_DIR").unwrap_or("target".into())).join(path)
 }
 
