@@ -51,10 +51,12 @@ def main() -> int:
                 figures[name, figure].append(float(value))
 
     for (name, figure), values in figures.items():
-        line = f"{name:13}{figure:22}{median(values):8.4g}  ({min(values):.4g} to {max(values):.4g})"
+        line = (
+            f"{name:13}{figure:22}{median(values):8.4g}  ({min(values):.4g} to {max(values):.4g})"
+        )
         peer = RUNS[name][2] if name in RUNS else ""
         if theirs := figures.get((peer, figure)):
-            ratio = median(ours / other for ours, other in zip(values, theirs))
+            ratio = median(ours / other for ours, other in zip(values, theirs, strict=False))
             line += f"  {1 / ratio if figure.endswith('_us') else ratio:.2f}x as fast as {peer}"
         print(line)
     return failed

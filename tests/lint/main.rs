@@ -1,11 +1,12 @@
 //! The `lint` suite: formatters and linters over the whole tree, tests included.
 
+use std::ffi::OsStr;
 use std::process::Command;
 use std::time::Duration;
 
-use halyard_tests::{Run, repository, skip};
+use halyard_tests::{Run, cached, repository, skip};
 
-fn at_root(program: &str) -> Command {
+fn at_root(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.current_dir(repository(""));
     command
@@ -47,6 +48,22 @@ fn shellcheck_finds_nothing() {
         file.ends_with(".sh") || first.starts_with("#!") && first.ends_with("sh")
     };
     at_root("shellcheck").args(files.iter().filter(is_script)).run().succeeded();
+}
+
+#[test]
+fn ruff_finds_nothing() {
+    for check in [&["check"][..], &["format", "--check"]] {
+        at_root(cached("python-lint/bin/ruff")).args(check).arg("--no-cache").run().succeeded();
+    }
+}
+
+#[test]
+fn mypy_finds_nothing() {
+    let Some(files) = tracked(&["*.py", ":!tests"]) else { skip!("this is not a git checkout") };
+    let mut mypy = at_root(cached("python-lint/bin/mypy"));
+    // Reading PyTorch's types would take a minute.
+    mypy.args(["--strict", "--ignore-missing-imports", "--cache-dir=target/mypy"]);
+    mypy.args(files).run().succeeded();
 }
 
 #[test]
