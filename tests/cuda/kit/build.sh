@@ -38,8 +38,11 @@ pack_open_mpi() {
             read -r real && read -r folder && printf '%s\n' "$real" "$folder/$(basename "$file")"
         }
     done | sort -u >"$scratch/files"
-    mkdir -p "$cache/ompi5-kit"
-    tar -czf "$cache/ompi5-kit/ompi5.tar.gz" -T "$scratch/files"
+    mkdir -p "$cache/ompi5-kit" "$scratch/ompi5"
+    tar -c -T "$scratch/files" | tar -x -C "$scratch/ompi5"
+    find "$scratch/ompi5/lib" -type f -name 'libstdc++*' -exec strip --strip-debug {} +
+    XZ_OPT="-3 -T0" tar -cJf "$cache/ompi5-kit/ompi5.tar.xz" -C "$scratch/ompi5" .
 }
-once ompi5-kit "a trimmed copy of $(cat "$ompi/.recipe")" pack_open_mpi
-cp "$cache/ompi5-kit/ompi5.tar.gz" "$part"
+need_apt xz-utils
+once ompi5-kit "a trimmed archive of $(cat "$ompi/.recipe")" pack_open_mpi
+cp "$cache/ompi5-kit/ompi5.tar.xz" "$part"
