@@ -34,6 +34,25 @@ static void every_kind(void) {
     }
 }
 
+/* Requests are used again and again, each time with another mix of host and GPU memory. */
+static void random_mix(void) {
+    enum { ROUNDS = 100, LONGEST = 300 * KIB };
+    struct buffer buffers[] = {allocate(HOST, 2 * LONGEST), allocate(PLAIN, 2 * LONGEST)};
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        const unsigned char *dice = (const unsigned char *)pattern(round);
+        int length = (LONGEST >> dice[0] % 17) - dice[1] % 2;
+        char *out = buffers[dice[2 + rank] % 2].at, *in = buffers[dice[4 + rank] % 2].at + LONGEST;
+        MPI_Request requests[2];
+        fill(out, length, round + rank);
+        MPI_Isend(out, length, MPI_BYTE, other, 0, MPI_COMM_WORLD, &requests[0]);
+        MPI_Irecv(in, LONGEST, MPI_BYTE, other, 0, MPI_COMM_WORLD, &requests[1]);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        EXPECT(in, length, round + other);
+    }
+    release(buffers[0]);
+    release(buffers[1]);
+}
+
 static void other_calls(char *out, char *in) {
     enum { LENGTH = 300000, ROWS = 50, WIDTH = 100, PITCH = 256 };
     MPI_Request requests[2];
@@ -91,6 +110,7 @@ int main(int count, char **words) {
     use_gpu(rank);
     struct buffer out = allocate(PLAIN, MIB), in = allocate(PLAIN, MIB);
     every_kind();
+    random_mix();
     other_calls(out.at, in.at);
     if (count > 1 && strcmp(words[1], "aware") == 0)
         collectives(out.at, in.at);
