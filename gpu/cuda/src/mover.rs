@@ -288,7 +288,7 @@ impl Mover {
 
     /// Closes what has not been used since the last sweep, as far as the GPU is idle.
     ///
-    /// Only a thread that the program has called may sweep, since the look at the GPU would spoil a
+    /// Sweep only while the program has Halyard at work, since the look at the GPU would spoil a
     /// graph that the program is capturing.
     pub fn sweep(&mut self) {
         self.imports.sweep(&self.copiers);
