@@ -18,7 +18,7 @@ pub enum Series {
 /// The last number given out in each [`Series`].
 pub type Numbers = [u64; 3];
 
-/// Marks may be this close, or an eighth of their age apart if that is more.
+/// How close the newest marks may be.
 const GRAIN: Duration = Duration::from_secs(1);
 
 pub struct Ages {
@@ -50,16 +50,18 @@ impl Ages {
         self.marks.push((now, numbers));
     }
 
-    /// Drops marks that a later one is nearly as good as.
+    /// Drops each mark whose neighbours are no further apart than a third of their age.
     fn thin(&mut self, now: Instant) {
-        let mut later: Option<Instant> = None;
-        self.marks.reverse();
-        self.marks.retain(|&(time, _)| {
-            let keep = later.is_none_or(|later| later - time > (now - time) / 8);
-            later = if keep { Some(time) } else { later };
-            keep
-        });
-        self.marks.reverse();
+        let mut kept = 1;
+        for at in 1..self.marks.len() {
+            let earlier = self.marks[kept - 1].0;
+            let is_needed = |&(later, _): &(Instant, _)| later - earlier > (now - later) / 3;
+            if self.marks.get(at + 1).is_none_or(is_needed) {
+                self.marks[kept] = self.marks[at];
+                kept += 1;
+            }
+        }
+        self.marks.truncate(kept);
     }
 
     /// The least time for which the operation with this `number` can have been pending.
@@ -74,7 +76,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ages_over_a_day_are_never_too_high_and_seldom_much_too_low() {
+    fn ages_over_a_day_are_never_too_high_nor_more_than_a_quarter_too_low() {
         const DAY: u64 = 86_400;
         let (start, mut ages) = (Instant::now(), Ages::default());
         let (room, at) = (ages.marks.capacity(), |second| start + Duration::from_secs(second));
