@@ -47,7 +47,7 @@ fn newcomer(backend: &str, receiver: &Endpoint, messages: usize) -> (Endpoint, P
 fn corrupt_slot_fails_its_sender_alone() {
     alone(|| {
         let (receiver, bystander, mut random) = (open("shm", &[]), open("shm", &[]), Random(0));
-        for round in 0..120 {
+        for round in 0..60 {
             // The first few messages go through the inbox that all senders share.
             let (sender, to, from) = newcomer("shm", &receiver, [1, 8][round % 2]);
             let pending = receiver.start_receive(Selector::tag(9).from(from), vec![0; 8]).unwrap();

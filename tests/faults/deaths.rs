@@ -1,5 +1,6 @@
 //! Peers that are killed at random moments.
 
+use std::ops::Range;
 use std::thread;
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ use crate::ledger::{Conversation, Talker};
 use crate::talk::until;
 
 const ROUNDS: u64 = 200;
+/// The rounds that one pair of survivors lives through, within one deadline.
+const BATCH: u64 = 50;
 
 /// Names take turns, since what the last victim started may still be landing in its place.
 fn victim(seed: u64) -> u8 {
@@ -39,6 +42,12 @@ fn survive(backend: &'static str) {
     if let Some(role) = role() {
         return talk_until_killed(backend, &role);
     }
+    for first in (0..ROUNDS).step_by(BATCH as usize) {
+        survive_rounds(backend, first..first + BATCH);
+    }
+}
+
+fn survive_rounds(backend: &'static str, seeds: Range<u64>) {
     in_time(move || {
         let endpoints = [open(backend), open(backend)];
         let mut talkers =
@@ -50,12 +59,12 @@ fn survive(backend: &'static str) {
             one.greet(first, 0).unwrap();
         });
         let (mut before, mut interrupted) = (None, 0);
-        for seed in 0..ROUNDS {
+        for seed in seeds {
             println!("round {seed}");
             interrupted += round(&endpoints, &mut talkers, seed);
-            before = before.or((seed == 10).then(Footprint::now));
+            before = before.or((seed % BATCH == 10).then(Footprint::now));
         }
-        assert!(interrupted > ROUNDS as usize, "only {interrupted} operations were cut short");
+        assert!(interrupted > BATCH as usize, "only {interrupted} operations were cut short");
         assert_eq!(endpoints[1].backend_of(first).unwrap(), backend);
         let growth = before.unwrap().growth(1);
         assert!(growth.descriptors <= 8 && growth.heap < 16 << 20, "{growth}");

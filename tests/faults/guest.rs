@@ -74,7 +74,8 @@ fn c_api_is_clean_under_valgrind() {
 fn openshmem_is_clean_under_valgrind() {
     let compiler = Command::new(staged("bin/halyard-oshcc"));
     let program = compile(compiler, "tests/net/exchange.c", &["-Wpedantic"]);
-    check(2, "shm", &program, &[], &[]);
+    // The search for leaks reads the whole heap.
+    check(2, "shm", &program, &[], &[("SHMEM_SYMMETRIC_SIZE", "4M")]);
 }
 
 #[test]
