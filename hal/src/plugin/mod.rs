@@ -6,6 +6,8 @@
 
 mod guest;
 mod host;
+// Kernels know one layout of queues, so only the mlx5 plugin can use this.
+#[doc(hidden)]
 pub mod queues;
 mod table;
 

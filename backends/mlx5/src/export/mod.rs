@@ -48,7 +48,8 @@ impl Export {
     }
 }
 
-impl Queues for Export {
+// SAFETY: only a plan and what is made from it hold the GPU, and a ringer is joined as it drops.
+unsafe impl Queues for Export {
     fn open(settings: &Settings, job: Job, gpu: Option<LentGpu>, all: AllGather) -> Result<Self> {
         let plan = Plan::new(settings, job, gpu);
         let found = plan.as_ref().map_err(Error::clone).and_then(Fleet::best);

@@ -47,7 +47,10 @@ pub struct Finding {
 }
 
 /// One rank's queues. Without a GPU they are in host memory, and CPU threads post to them.
-pub trait Queues: Send + Sized {
+///
+/// # Safety
+/// No copy of a [`LentGpu`] is used after `examine` returns, `open` fails, or its result is dropped.
+pub unsafe trait Queues: Send + Sized {
     /// Makes and connects them. Every rank gathers equally often, even one that fails.
     fn open(settings: &Settings, job: Job, gpu: Option<LentGpu>, all: AllGather) -> Result<Self>;
 
@@ -77,6 +80,7 @@ pub trait Queues: Send + Sized {
 }
 
 /// Adds a type that implements [`Queues`] to this plugin.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! export_queues {
     ($queues:ty) => {
