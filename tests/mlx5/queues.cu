@@ -194,6 +194,22 @@ KERNEL(Unanswered) { EXPECT(c.wait_signal(0, 1, {ANY_RANK, 1'000'000}) == Status
 
 KERNEL(Ask) { OK(Context<G>(s.handle, 2, group).put_value(c.at(s.window, s.next), 1)); }
 
+KERNEL(Bystander) {
+    OK(c.put_value(c.at(s.window, s.next), 1));
+    OK(c.put_value(c.at(s.window, s.rank), 1));
+}
+
+KERNEL(Flushed) { EXPECT(c.quiet() == Status::Failed); }
+
+// The entry is overwritten for a request to a sound rank, which must not get the blame.
+void flush_on_dc(Rig &rig) {
+    const long before = model::get("completions");
+    model::set("fail_request", 1), rig.run<Bystander>();
+    while (model::get("completions") < before + 2) usleep(1000);
+    rig.run<Flushed>();
+    REQUIRE(expect_fault(rig, HALYARD_SYSTEM, "fail; the NIC reports syndrome 0x05").peer == ANY_RANK);
+}
+
 // It needs two ranks in processes of their own, and leaves queues failed.
 void error_completion(Rig &rig) {
     rig.allocate(4096);
@@ -203,6 +219,7 @@ void error_completion(Rig &rig) {
         rig.run<Doomed>(1, how);
         REQUIRE(expect_fault(rig, HALYARD_SYSTEM, "fail at rank 1; " + why).peer == 1);
     }
+    if (rig.scene.rank == 0 && shape_of(rig).vector_segments) flush_on_dc(rig);
     if (rig.scene.rank == 0) {
         const long before = model::get("completions");
         model::set("fail_request", 1), rig.run<Ask>();

@@ -22,7 +22,7 @@ constexpr u64 POSITION = (1ul << 56) - 1, EMPTY_TURN = 1ul << 62, TICKET = POSIT
 constexpr u32 TAIL_SHIFT = 56;
 constexpr u64 UNRUNG = 1ul << 60, UNLISTED = 1ul << 61;
 
-constexpr u32 ENTRY_REQUEST = 0x0, ENTRY_INVALID = 0xf;
+constexpr u32 ENTRY_REQUEST = 0x0, ENTRY_INVALID = 0xf, SYNDROME_FLUSHED = 0x05;
 
 // The value of `completed` at which all before this turn is complete.
 HALYARD_INLINE u64 mark_of(u64 turn) { return (turn & POSITION) - (turn >> TAIL_SHIFT & 7); }
@@ -54,13 +54,15 @@ HALYARD_INLINE Trouble failure_of(const SendQueue *queue, State *state) {
     return trouble(is_lost ? Status::PeerLost : Status::Failed, HALYARD_DEVICE_COMPLETION, peer, failure);
 }
 
-// On DC only the request says whom it was for, by the rank that ends its DC key.
+// On DC only the request says whom it was for, by the rank that ends its DC key. One that was
+// flushed may be for another rank than the one at fault.
 HALYARD_INLINE void note_failure(SendQueue *queue, u32 position) {
     int peer = queue->rank;
     const u32 *request = reinterpret_cast<u32 *>(queue->blocks + (position & ((1u << queue->shape.depth_log) - 1)) * BLOCK_BYTES);
     const u32 opcode = load_relaxed(request, Scope::Gpu) >> 24;
     if (peer == ANY_RANK && opcode != NOP && opcode != DUMP) peer = big32(load_relaxed(request + 5, Scope::Gpu)) & 0xffff;
     const u32 syndromes = load_relaxed(queue->entry + 6, Scope::System) >> 48;
+    if (syndromes >> 8 == SYNDROME_FLUSHED) peer = queue->rank;
     atomic_relaxed(Atomic::CompareSwap, &queue->failure, pair(1 << 16 | syndromes, peer), Scope::Gpu, 0);
 }
 
