@@ -12,10 +12,10 @@ const QUEUES: &str = "../mlx5/queues";
 /// `settings` are words such as `DEPTH=256`, for `HALYARD_MLX5_DEPTH`.
 fn on(fabric: &Fabric, settings: &str, name: &'static str, arguments: &str) -> Command {
     let mut command = program(name, "mlx5", arguments);
+    command.envs(fabric.variables()).env("HALYARD_BACKENDS", "self,shm");
     for (name, value) in settings.split(' ').filter_map(|setting| setting.split_once('=')) {
         command.env(format!("HALYARD_MLX5_{name}"), value);
     }
-    command.envs(fabric.variables()).env("HALYARD_BACKENDS", "self,shm");
     command
 }
 
@@ -113,23 +113,25 @@ fn dumps_make_late_writes_visible() {
     queues("ALWAYS_DUMP=no", 2, "late_writes");
 }
 
-fn with_deaf_nic(switches: &str, routes: &str, route: &str) -> Output {
-    let (fabric, arguments) = (Fabric::new(switches), format!("--fork 2 --route {route} barriers"));
-    on(&fabric, "CHECK_TIMEOUT=1s", "operations", &arguments)
-        .env("HALYARD_DEVICE_ROUTES", routes)
-        .run()
+/// The first `deaf` queues of each rank hear no doorbell.
+fn with_deaf_nic(deaf: usize, timeout: &str, routes: &str, route: &str) -> Output {
+    let (fabric, timeout) =
+        (Fabric::new(&format!("deaf={deaf}")), format!("CHECK_TIMEOUT={timeout}"));
+    let mut command =
+        on(&fabric, &timeout, "operations", &format!("--fork 2 --route {route} barriers"));
+    command.env("HALYARD_DEVICE_ROUTES", routes).run()
 }
 
 #[test]
 fn ignored_doorbell_is_caught_at_start_up() {
-    let why = "a put from mlx5_0:1 to itself did not complete in 1s";
-    for (switches, route, then) in
-        [("deaf=1", "mlx5", "rung by a host thread"), ("deaf=9", "proxy", "use the proxy")]
+    let why = "a put from mlx5_0:1 to itself did not complete in";
+    for (deaf, timeout, route, then) in
+        [(1, "5s", "mlx5", "rung by a host thread"), (9, "100ms", "proxy", "use the proxy")]
     {
-        let output = with_deaf_nic(switches, "mlx5,proxy", route).succeeded();
+        let output = with_deaf_nic(deaf, timeout, "mlx5,proxy", route).succeeded();
         assert!(output.stderr.contains(why) && output.stderr.contains(then), "{output}");
     }
-    with_deaf_nic("deaf=9", "mlx5", "mlx5").failed_with(why);
+    with_deaf_nic(9, "100ms", "mlx5", "mlx5").failed_with(why);
 }
 
 #[test]

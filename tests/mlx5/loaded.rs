@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_long};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use halyard_config::Settings;
-use halyard_tests::{connectx, staged};
+use halyard_tests::{DEADLINE, connectx, staged};
 use libloading::Library;
 
 /// Once these are loaded, the plugin finds them by their names.
@@ -46,6 +46,7 @@ impl Model {
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::default();
         settings.set("BACKENDS", "mlx5").unwrap();
+        settings.mlx5_check_timeout = DEADLINE;
         settings.backend_path = Some(staged("lib/halyard/backends"));
         settings
     }

@@ -27,10 +27,12 @@ impl Fabric {
     }
 
     /// The environment that puts a process on it.
-    pub fn variables(&self) -> [(&str, OsString); 3] {
+    pub fn variables(&self) -> [(&str, OsString); 4] {
         [
             ("LD_LIBRARY_PATH", libraries().into()),
             ("CONNECTX_FABRIC", self.wires.as_os_str().into()),
+            // On a loaded machine the model can be slower than any adapter.
+            ("HALYARD_MLX5_CHECK_TIMEOUT", "100s".into()),
             ("CONNECTX", self.switches.clone().into()),
         ]
     }

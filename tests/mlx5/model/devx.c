@@ -242,6 +242,10 @@ static int to_reset(struct qp *qp, size_t in_size, void *out) {
     enter();
     qp->responder.state = MLX5_QPC_STATE_RST;
     qp->announced = qp->executed = qp->reported = 0;
+    /* An adapter would have heard a doorbell from before the reset by now. */
+    uint64_t *reg = qp->uar->devx.reg_addr, doorbell = __atomic_load_n(reg, __ATOMIC_RELAXED);
+    if ((be64toh(doorbell) >> 8 & 0xffffff) == qp->object.number)
+        __atomic_compare_exchange_n(reg, &doorbell, 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     leave();
     return 0;
 }
