@@ -46,7 +46,7 @@ HALYARD_INLINE u32 scale_words(const Call &call) {
     return call.format == BF16 ? 0 : call.hidden / CHANNELS_PER_SCALE / (call.format == FP8_UE8M0 ? 4 : 1);
 }
 
-// The first block's shared memory, which holds one table and then another.
+// A block's shared memory, which holds one table and then another.
 using Table = u32[MAX_EXPERTS + 1];
 
 // Each expert gets a bit for each token, so a token's place on the roll is the count of bits before its.
@@ -233,15 +233,19 @@ HALYARD_INLINE void exchange_tokens(const Call &call) {
         });
         if (thread() == 0) call.round() = round;
     }
+    bool receives = block() == 0;
     if (call.halves & SEND && (block() > 0 || first_joins)) {
         write_tokens(call, mailbox);
-        if (finishes_last(call, blocks() - !first_joins)) {
+        const bool last = finishes_last(call, blocks() - !first_joins);
+        // A rank that was given up before its rolls had left would wait out its deadline for them.
+        if (first_joins) receives = last;
+        if (last) {
             if (sends_copies) send_copies(call, round), sync_block();
             for_each_rank(call, [&](Link link, u32) { link.notify(sent_notice(call), round), link.release(); });
             if (thread() == 0) state.packed[call.bank] = round;
         }
     }
-    if (call.halves & RECEIVE && block() == 0) receive_tokens(call, mailbox, round, table);
+    if (call.halves & RECEIVE && receives) receive_tokens(call, mailbox, round, table);
 }
 
 // A rank that is out of step may have written anything on its roll.

@@ -1,4 +1,4 @@
-// All communication, and the masks. Only a kernel's first block waits for another rank, so a waiting
+// All communication, and the masks. Only one block of a kernel waits for another rank, so a waiting
 // rank holds a part of one SM, and ranks that share a GPU leave each other room.
 //
 // A rank that fails to answer is masked on the spot: otherwise every later call of a graph would wait
