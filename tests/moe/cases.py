@@ -66,6 +66,11 @@ class Rig(Verdict):
         if self.buffer.device.type == "cuda":
             torch.cuda.synchronize()
 
+    def capture(self, graph):
+        # The model's thread makes calls that a capture in the global mode forbids.
+        mode = "thread_local" if self.route == "mlx5" else "global"
+        return torch.cuda.graph(graph, capture_error_mode=mode)
+
     def replay(self, graph):
         graph.replay()
         # A launch that waits inside the driver would hold up the host thread that moves the bytes.
@@ -164,7 +169,7 @@ def rounds_with_nothing_between(rig):
     """One graph holds the calls alone, so a fast rank is as far ahead as the protocol lets it be."""
     batches = [rig.batch(seed, "bf16") for seed in range(rig.options.rounds)]
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with rig.capture(graph):
         for batch in batches:
             batch.dispatch()
         for seed, batch in enumerate(batches):
@@ -274,7 +279,7 @@ def silent_rank(rig):
 @case(needs_gpu=True)
 def graph_replay(rig):
     batch, graph = rig.batch(0), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with rig.capture(graph):
         batch.dispatch(return_recv_hook=True)[1]()
         batch.combine(zero_copy=True, async_finish=True)[0].current_stream_wait()
 
