@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { ATTRIBUTE_CONTEXT = 1, ATTRIBUTE_MEMORY_TYPE = 2, TYPE_DEVICE = 2, NON_BLOCKING = 1 };
+enum { ATTRIBUTE_CONTEXT = 1, ATTRIBUTE_MEMORY_TYPE = 2, TYPE_DEVICE = 2, NON_BLOCKING = 1, CAPTURE_RELAXED = 2 };
 enum { STAGE_BYTES = 1 << 20 };
 
 static struct {
@@ -15,16 +15,19 @@ static struct {
     int (*cuStreamCreate)(void **, unsigned), (*cuStreamSynchronize)(void *);
     int (*cuMemHostRegister_v2)(void *, size_t, unsigned);
     int (*cuMemcpyAsync)(void *, const void *, size_t, void *);
+    int (*cuThreadExchangeStreamCaptureMode)(int *); /* It may be missing. */
     void *context, *stream, *stage;
 } cuda;
 static pthread_mutex_t cuda_lock = PTHREAD_MUTEX_INITIALIZER;
 
-#define CUDA(name, ...) REQUIRE(cuda.name(__VA_ARGS__) == 0, #name " failed")
+static void succeed(const char *name, int result) { REQUIRE(result == 0, "%s gave error %d", name, result); }
+#define CUDA(name, ...) succeed(#name, cuda.name(__VA_ARGS__))
 
 static bool has_cuda(void) {
     if (cuda.cuPointerGetAttributes) return true;
     void *library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     if (!library) return false;
+    cuda.cuThreadExchangeStreamCaptureMode = dlsym(library, "cuThreadExchangeStreamCaptureMode");
 #define LOAD(name) REQUIRE((cuda.name = dlsym(library, #name)), "libcuda lacks " #name);
     LOAD(cuCtxGetCurrent) LOAD(cuCtxPushCurrent_v2) LOAD(cuCtxPopCurrent_v2) LOAD(cuStreamCreate)
     LOAD(cuStreamSynchronize) LOAD(cuMemcpyAsync) LOAD(cuMemHostRegister_v2) LOAD(cuPointerGetAttributes)
@@ -60,6 +63,9 @@ void memory_occupy(void *page) {
 static void copy_with_gpu(const struct memory *memory, char *device, char *host, size_t size, bool writes) {
     pthread_mutex_lock(&cuda_lock);
     CUDA(cuCtxPushCurrent_v2, memory->cuda_context);
+    /* Otherwise no thread may wait for a stream while the program captures a graph. */
+    int mode = CAPTURE_RELAXED;
+    if (cuda.cuThreadExchangeStreamCaptureMode) CUDA(cuThreadExchangeStreamCaptureMode, &mode);
     for (size_t done = 0, piece; done < size; done += piece) {
         piece = size - done < STAGE_BYTES ? size - done : STAGE_BYTES;
         if (writes) CUDA(cuMemcpyAsync, device + done, memcpy(cuda.stage, host + done, piece), piece, cuda.stream);
@@ -67,6 +73,7 @@ static void copy_with_gpu(const struct memory *memory, char *device, char *host,
         CUDA(cuStreamSynchronize, cuda.stream);
         if (!writes) memcpy(host + done, cuda.stage, piece);
     }
+    if (cuda.cuThreadExchangeStreamCaptureMode) CUDA(cuThreadExchangeStreamCaptureMode, &mode);
     CUDA(cuCtxPopCurrent_v2, &(void *){0});
     pthread_mutex_unlock(&cuda_lock);
 }
