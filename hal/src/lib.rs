@@ -15,6 +15,7 @@ pub mod lock;
 mod matched;
 mod peer;
 pub mod plugin;
+mod signals;
 mod tag;
 mod transfer;
 
@@ -26,5 +27,6 @@ pub use exchange::Exchange;
 pub use frame::{Header, Payload};
 pub use matched::{Claim, Completion, Envelope, MatchedQueue, Outcome, RequestId, SendMode};
 pub use peer::Peer;
+pub use signals::without_signals;
 pub use tag::{Selector, Tag};
 pub use transfer::{Operation, Registration, Rights, Transfer};

@@ -13,10 +13,9 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{io, mem, thread};
 
 use halyard_config::{info, warn};
-use halyard_hal::Descriptor;
+use halyard_hal::{Descriptor, without_signals};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, SigmaskHow};
 
 // From linux/userfaultfd.h.
 const USER_MODE_ONLY: libc::c_int = 1;
@@ -78,11 +77,8 @@ impl Watcher {
     }
 
     fn spawn(&'static self) -> io::Result<()> {
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         let builder = thread::Builder::new().name("halyard-unmap".into()).stack_size(128 << 10);
-        let spawned = builder.spawn(|| self.read_events());
-        mask.thread_set_mask()?;
-        spawned?;
+        without_signals(|| builder.spawn(|| self.read_events()))?;
         // A thread frees memory as it starts, so nothing may be watched before then.
         while !self.reading.load(Acquire) {
             thread::yield_now();

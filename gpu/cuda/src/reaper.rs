@@ -13,8 +13,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use halyard_config::{debug, warn_once};
-use halyard_hal::{Error, Result};
-use nix::sys::signal::{SigSet, SigmaskHow};
+use halyard_hal::{Error, Result, without_signals};
 
 use crate::sys::CUstreamCaptureMode;
 use crate::{Context, cu};
@@ -85,9 +84,6 @@ fn start() -> Option<Sender<Job>> {
 
 /// Starts a thread that takes none of the program's signals.
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    // A thread inherits its mask.
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-    let thread = thread::Builder::new().name("halyard-cuda".into()).spawn(work);
-    _ = mask.and_then(|mask| mask.thread_set_mask());
+    let thread = without_signals(|| thread::Builder::new().name("halyard-cuda".into()).spawn(work));
     thread.map_err(|cause| Error::system("start a thread", cause))
 }

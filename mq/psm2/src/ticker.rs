@@ -4,10 +4,10 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{io, mem, process};
+use std::{mem, process};
 
 use halyard::{Error, Result};
-use nix::sys::signal::{SigSet, SigmaskHow};
+use halyard_hal::without_signals;
 
 const PERIOD: Duration = Duration::from_millis(10);
 
@@ -31,12 +31,9 @@ impl Ticker {
                 pause = if advance() { Duration::ZERO } else { PERIOD };
             }
         };
-        let spawn = || -> io::Result<_> {
-            let program_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-            let spawned = thread::Builder::new().name("halyard-psm2".into()).spawn(tick);
-            program_mask.thread_set_mask().map_err(Into::into).and(spawned)
-        };
-        let thread = spawn().map_err(|cause| Error::system("start the receive thread", cause))?;
+        let thread =
+            without_signals(|| thread::Builder::new().name("halyard-psm2".into()).spawn(tick))
+                .map_err(|cause| Error::system("start the receive thread", cause))?;
         self.replace(Some(Running { tether, thread, process: process::id() }));
         Ok(())
     }

@@ -9,8 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use halyard_hal::{Error, Result};
-use nix::sys::signal::{SigSet, SigmaskHow};
+use halyard_hal::{Error, Result, without_signals};
 
 use crate::bank::Bank;
 use crate::uar::Uar;
@@ -43,14 +42,10 @@ impl Ringer {
                 }
             }
         };
-        let refused = |cause: std::io::Error| Error::system("start the doorbell thread", cause);
-        // A thread inherits its mask, and the program's signals are not ours to take.
-        let mask = SigSet::all()
-            .thread_swap_mask(SigmaskHow::SIG_SETMASK)
-            .map_err(|it| refused(it.into()))?;
-        let spawned = thread::Builder::new().name("halyard-bell".into()).spawn(run);
-        _ = mask.thread_set_mask();
-        Ok(Self { stopping, thread: Some(spawned.map_err(refused)?) })
+        let thread =
+            without_signals(|| thread::Builder::new().name("halyard-bell".into()).spawn(run))
+                .map_err(|cause| Error::system("start the doorbell thread", cause))?;
+        Ok(Self { stopping, thread: Some(thread) })
     }
 }
 

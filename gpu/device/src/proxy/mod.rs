@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use halyard::raw::{Engine, MatchedQueue, Pace, Pacer};
 use halyard::{ActiveMessage, Error, ErrorKind, Peer, Result};
-use nix::sys::signal::SigSet;
+use halyard_hal::without_signals;
 
 use self::batches::{BATCHES, Batches};
 use self::mover::Mover;
@@ -75,11 +75,9 @@ impl Thread {
         let ranks = peers.iter().copied().zip(0..).collect();
         let links = Links { engine, rank, peers, ranks, inboxes };
         let (queue, chores) = mpsc::channel();
-        let run = move || {
-            _ = SigSet::all().thread_block();
-            Proxy { links, mover: None, relay: None, stopping: false }.run(&chores);
-        };
-        let spawned = thread::Builder::new().name("halyard-proxy".into()).spawn(run);
+        let run = move || Proxy { links, mover: None, relay: None, stopping: false }.run(&chores);
+        let spawned =
+            without_signals(|| thread::Builder::new().name("halyard-proxy".into()).spawn(run));
         let handle = spawned.map_err(|cause| Error::system("start the proxy thread", cause))?;
         let chores = Chores { queue, thread: handle.thread().clone() };
         Ok((Self { chores, handle: Some(handle) }, receivers))

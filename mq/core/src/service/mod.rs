@@ -31,10 +31,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use halyard_config::{Settings, log};
-use halyard_hal::{Card, Contact, Descriptor, Error, Peer, Result};
+use halyard_hal::{Card, Contact, Descriptor, Error, Peer, Result, without_signals};
 use halyard_select::Shortfall;
 use nix::sys::epoll::EpollFlags;
-use nix::sys::signal::{SigSet, SigmaskHow};
 
 pub(crate) use self::channel::{Channel, Factory, Handle, Next, Served};
 use self::dial::Goal;
@@ -362,9 +361,6 @@ impl Drop for Service {
 
 /// Runs `worker` on a thread that no signal is ever delivered to.
 fn spawn(mut worker: Worker) -> io::Result<JoinHandle<()>> {
-    let former = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let builder = thread::Builder::new().name("halyard-service".into());
-    let thread = worker.inspector.watch().and_then(|()| builder.spawn(|| worker.run()));
-    former.thread_set_mask()?;
-    thread
+    without_signals(|| worker.inspector.watch().and_then(|()| builder.spawn(|| worker.run())))
 }
