@@ -37,17 +37,23 @@ cd $(printf %q "$PWD")
 exec $(printf '%q ' "$@")
 JOB
 
+boot() {
+    # Qemu's own status says nothing about the job.
+    QEMU_MODULE_DIR=$qemu/lib/x86_64-linux-gnu/qemu timeout --foreground 900 "$qemu/bin/qemu-system-x86_64" \
+        -L "$qemu/share/qemu" -L "$qemu/share/seabios" -accel tcg,thread=multi -cpu max -smp 2 -m 2048 \
+        -nic none -nodefaults -display none -serial "file:$exchange/console" -no-reboot \
+        -kernel "$guest/kernel" -initrd "$guest/initramfs" \
+        -append "console=ttyS0 quiet panic=-1 mitigations=off" \
+        -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
+        -virtfs "local,path=$exchange,mount_tag=exchange,security_model=none" </dev/null &
+    trap 'kill $! 2>/dev/null || true; rm -rf "$exchange"' EXIT
+    tail -n +1 -f --pid=$! "$exchange/output"
+}
+
 : >"$exchange/output"
-# Qemu's own status says nothing about the job.
-QEMU_MODULE_DIR=$qemu/lib/x86_64-linux-gnu/qemu timeout --foreground 900 "$qemu/bin/qemu-system-x86_64" \
-    -L "$qemu/share/qemu" -L "$qemu/share/seabios" -accel tcg,thread=multi -cpu max -smp 2 -m 2048 \
-    -nic none -nodefaults -display none -serial "file:$exchange/console" -no-reboot \
-    -kernel "$guest/kernel" -initrd "$guest/initramfs" \
-    -append "console=ttyS0 quiet panic=-1 mitigations=off" \
-    -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
-    -virtfs "local,path=$exchange,mount_tag=exchange,security_model=none" </dev/null &
-trap 'kill $! 2>/dev/null || true; rm -rf "$exchange"' EXIT
-tail -n +1 -f --pid=$! "$exchange/output"
+boot
+# Under emulation, the kernel can trip over its own code patching as it starts.
+[[ -s $exchange/output || -s $exchange/status ]] || boot
 if [[ ! -s $exchange/status ]]; then
     echo "The guest did not finish its job. Its console:" >&2
     tail -n 60 "$exchange/console" >&2
