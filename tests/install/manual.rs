@@ -35,14 +35,16 @@ fn workbench() -> Scratch {
     bench
 }
 
-fn run(bench: &Path, script: &str) {
+/// What the script printed, if it failed or its MPI job bypassed Halyard.
+fn failure(bench: &Path, script: &str) -> Option<String> {
     let mut bash = Command::new("bash");
     bash.args(["-euxo", "pipefail", "-c", script]).current_dir(bench).env("PREFIX", staged(""));
     bash.env("PATH", format!("{}:{}", staged("bin").display(), env::var("PATH").unwrap()));
     bash.env("PKG_CONFIG_PATH", staged("lib/pkgconfig"));
     bash.env("OMPI_MCA_rmaps_base_oversubscribe", "1");
-    let output = Mpi::OpenMpi4.activate(&mut bash).run().succeeded();
-    assert!(!output.stderr.contains("no message went through Halyard"), "{output}");
+    let output = Mpi::OpenMpi4.activate(&mut bash).run();
+    let failed = !output.status.success() || output.stderr.contains("make mpirun pass over");
+    failed.then(|| output.to_string())
 }
 
 #[test]
@@ -66,14 +68,14 @@ fn commands_run_and_examples_are_real() {
                     untried.extend(strays.map(|line| format!("not in {path}: {line}")));
                 }
                 (None, "sh") => {
-                    run(&bench, block);
+                    untried.extend(failure(&bench, block));
                     scripts += 1;
                 }
                 _ => untried.push(format!("{}: nothing tries {block}", page.display())),
             }
         }
     }
-    assert!(untried.is_empty() && scripts > 5, "{untried:#?}");
+    assert!(untried.is_empty() && scripts > 5, "{}", untried.join("\n"));
 }
 
 #[test]

@@ -118,6 +118,8 @@ fn c_layouts_stay() {
 fn json(arguments: &str) -> Value {
     let mut command = halyard();
     command.args(arguments.split(' ')).env("HALYARD_BACKENDS", "self,shm");
+    // Which keys appear depends on what the machine has.
+    command.env("CUDA_VISIBLE_DEVICES", "");
     serde_json::from_str(&command.run().succeeded().stdout).unwrap()
 }
 
