@@ -39,7 +39,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     unsafe {
         match length {
             8..=16 => both_ends::<8>(from, to, length),
-            65.. => ptr::copy_nonoverlapping(from, to, length),
+            65.. => copy_lines(from, to, length),
             33.. => both_ends::<32>(from, to, length),
             17.. => both_ends::<16>(from, to, length),
             4.. => both_ends::<4>(from, to, length),
@@ -48,6 +48,41 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
             0 => {}
         }
     }
+}
+
+/// [`copy`] for more than a line.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline]
+unsafe fn copy_lines(from: *const u8, to: *mut u8, length: usize) {
+    // From this length the C library may use `rep movsb`. On some of AMD's processors that is five
+    // times slower when the two addresses differ in alignment, as a ring and a heap block do.
+    #[cfg(target_arch = "x86_64")]
+    if length >= 2 << 10 && is_amd() && is_x86_feature_detected!("avx2") {
+        // SAFETY: the caller's promise, and the checks above.
+        return unsafe { copy_by_vectors(from, to, length) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { ptr::copy_nonoverlapping(from, to, length) }
+}
+
+/// # Safety
+/// As for [`copy`]; `length` is at least a line, and the processor has AVX2.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: each use below lies within `length`.
+    let line = |at| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), LINE) };
+    line(0);
+    let mut at = LINE - to.addr() % LINE;
+    while at + LINE <= length {
+        line(at);
+        at += LINE;
+        // Keeps the compiler from turning the loop back into a call to the C library.
+        std::hint::black_box(());
+    }
+    line(length - LINE);
 }
 
 /// Copies past the caches, so that a reader on another core need not take the lines from ours.
@@ -125,6 +160,11 @@ pub fn this_thread() -> usize {
 /// Whether [`copy_streaming`] is known to beat ordinary stores when the reader shares no cache
 /// with us. It does on AMD's processors.
 pub fn streams_past_distant_caches() -> bool {
+    is_amd()
+}
+
+#[inline]
+fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
     {
         // Asked once, since a hypervisor traps the instruction.
@@ -188,4 +228,23 @@ pub fn heavy_barrier() -> bool {
 #[inline(always)]
 pub fn light_barrier() {
     std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copy_moves_exactly_its_bytes_at_any_alignment() {
+        let source = Vec::from_iter((0..5000).map(|at| (at % 251 + 1) as u8));
+        for length in (0..130).chain(2040..2180).chain([4097]) {
+            for (from, to) in (0..LINE).map(|to| (to * 7 % LINE, to)) {
+                let (mut copied, mut expected) = (vec![0; 5000], vec![0; 5000]);
+                expected[to..][..length].copy_from_slice(&source[from..][..length]);
+                // SAFETY: both vectors have room, as the line above shows.
+                unsafe { copy(source[from..].as_ptr(), copied[to..].as_mut_ptr(), length) };
+                assert!(copied == expected, "{length} bytes from {from} to {to}");
+            }
+        }
+    }
 }
