@@ -235,6 +235,7 @@ gpu-kit: stage
 	find "$(KIT)/halyard" -name '*.a' -delete
 	find "$(KIT)/halyard" -type f \( -name '*.so*' -o -name halyard \) -exec strip {} +
 	@for part in $(KITS); do mkdir "$(KIT)/$$part" && $(MAKE) kit-$$part || exit; done
+	cd "$(KIT)" && tar -cJf halyard.tar.xz halyard && rm -r halyard
 	@du -sh "$(KIT)"
 
 KITS += device

@@ -3,6 +3,8 @@
 set -u
 cd "$(dirname "$0")" || exit
 kit=$(dirname "$PWD")
+# The install tree travels packed, which keeps the kit under 64 MB.
+[[ -d $kit/halyard ]] || tar -C "$kit" -xf "$kit/halyard.tar.xz" || exit
 export PATH=$kit/halyard/bin:$PATH LD_LIBRARY_PATH=$kit/halyard/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 failures=0
 
