@@ -56,15 +56,36 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 /// As for [`copy`].
 #[inline]
 unsafe fn copy_lines(from: *const u8, to: *mut u8, length: usize) {
-    // From this length the C library may use `rep movsb`. On some of AMD's processors that is five
-    // times slower when the two addresses differ in alignment, as a ring and a heap block do.
-    #[cfg(target_arch = "x86_64")]
-    if length >= 2 << 10 && is_amd() && is_x86_feature_detected!("avx2") {
-        // SAFETY: the caller's promise, and the checks above.
-        return unsafe { copy_by_vectors(from, to, length) };
-    }
     // SAFETY: the caller's promise.
-    unsafe { ptr::copy_nonoverlapping(from, to, length) }
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if length >= 2 << 10 && amd_family().is_some() {
+            return copy_on_amd(from, to, length);
+        }
+        ptr::copy_nonoverlapping(from, to, length);
+    }
+}
+
+/// The C library chooses badly here. `rep movsb` writes whole lines without first reading them from
+/// another core, which makes it the fastest way into a ring. But before Zen 5 it is five times
+/// slower between addresses that differ in alignment, as a ring and a heap block may.
+///
+/// # Safety
+/// As for [`copy`], and `length` is at least a line.
+#[cfg(target_arch = "x86_64")]
+unsafe fn copy_on_amd(from: *const u8, to: *mut u8, length: usize) {
+    let aligned = from.addr().is_multiple_of(LINE) && to.addr().is_multiple_of(LINE);
+    // SAFETY: the caller's promise, and the check for AVX2.
+    unsafe {
+        if !aligned && amd_family() < Some(ZEN_5) && is_x86_feature_detected!("avx2") {
+            return copy_by_vectors(from, to, length);
+        }
+        std::arch::asm!(
+            "rep movsb",
+            inout("rsi") from => _, inout("rdi") to => _, inout("rcx") length => _,
+            options(nostack, preserves_flags),
+        );
+    }
 }
 
 /// # Safety
@@ -89,15 +110,17 @@ unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, length: usize) {
 /// The bytes are ordered before any later release store.
 ///
 /// # Safety
-/// As for [`copy`], and `to` is aligned to a cache line.
+/// As for [`copy`].
 #[inline]
 pub unsafe fn copy_streaming(from: *const u8, to: *mut u8, length: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE2 is part of x86-64; the stores are aligned and within `length`.
     unsafe {
         use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-        let whole = length & !(LINE - 1);
-        for line in (0..whole).step_by(LINE) {
+        let head = (to.addr().wrapping_neg() % LINE).min(length);
+        let whole = length - (length - head) % LINE;
+        copy(from, to, head);
+        for line in (head..whole).step_by(LINE) {
             for at in [line, line + 16, line + 32, line + 48] {
                 _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
             }
@@ -157,22 +180,28 @@ pub fn this_thread() -> usize {
     pointer
 }
 
-/// Whether [`copy_streaming`] is known to beat ordinary stores when the reader shares no cache
-/// with us. It does on AMD's processors.
+/// Whether [`copy_streaming`] is known to beat [`copy`] when the reader shares no cache with us.
 pub fn streams_past_distant_caches() -> bool {
-    is_amd()
+    amd_family().is_some_and(|family| family < ZEN_5)
 }
 
+const ZEN_5: u32 = 0x1a;
+
+/// The processor's family, if it is one of AMD's.
 #[inline]
-fn is_amd() -> bool {
+fn amd_family() -> Option<u32> {
     #[cfg(target_arch = "x86_64")]
     {
+        use std::arch::x86_64::__cpuid;
         // Asked once, since a hypervisor traps the instruction.
-        static AMD: OnceLock<bool> = OnceLock::new();
-        *AMD.get_or_init(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth")
+        static FAMILY: OnceLock<Option<u32>> = OnceLock::new();
+        *FAMILY.get_or_init(|| {
+            let (vendor, signature) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
+            (vendor == *b"Auth").then_some((signature >> 8 & 0xf) + (signature >> 20 & 0xff))
+        })
     }
     #[cfg(not(target_arch = "x86_64"))]
-    false
+    None
 }
 
 /// Orders earlier accesses before later ones as a device sees them, and pushes out stores to
@@ -236,6 +265,15 @@ mod tests {
 
     #[test]
     fn copy_moves_exactly_its_bytes_at_any_alignment() {
+        check_at_every_alignment(copy);
+    }
+
+    #[test]
+    fn streaming_copy_moves_exactly_its_bytes_at_any_alignment() {
+        check_at_every_alignment(copy_streaming);
+    }
+
+    fn check_at_every_alignment(copy: unsafe fn(*const u8, *mut u8, usize)) {
         let source = Vec::from_iter((0..5000).map(|at| (at % 251 + 1) as u8));
         for length in (0..130).chain(2040..2180).chain([4097]) {
             for (from, to) in (0..LINE).map(|to| (to * 7 % LINE, to)) {

@@ -119,6 +119,23 @@ impl Backends {
     /// See [`Endpoint::send`].
     #[inline(always)]
     pub fn send(&mut self, lane: Lane, peer: Peer, header: Header, payload: Payload<'_>) -> bool {
+        match &mut self.shm {
+            Some(shm) if lane == Lane::Shm => shm.send(peer, header, payload),
+            // Field by field, so that on the way above the header stays in registers.
+            _ => self.send_on_any(lane, peer, header.kind, header.words.into(), payload),
+        }
+    }
+
+    #[inline(never)]
+    fn send_on_any(
+        &mut self,
+        lane: Lane,
+        peer: Peer,
+        kind: u8,
+        words: (u64, u64),
+        payload: Payload<'_>,
+    ) -> bool {
+        let header = Header { words: words.into(), kind };
         on_lane!(self.as_mut(lane), backend => backend.send(peer, header, payload))
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use halyard_hal::{Error, ErrorKind, Flow, Header, Payload, Peer, Sink};
 
 use crate::mailbox::{CLOSE_RING, INBOX, Mailbox, NOBODY, OPEN_RING, mark};
-use crate::ring::Consumer;
+use crate::ring::{Arrival, Consumer};
 
 /// Frames taken from one ring before the next has its turn.
 const BATCH: u32 = 64;
@@ -52,19 +52,24 @@ impl Inbound {
         // A pause ends one ring's batch, not the round: a busy ring must not starve the others.
         for ring in &mut self.lent {
             ring.consumer.fetch_likely_payload();
-            let Some(first) = ring.consumer.peek() else { continue };
+            let Some(mut arrival) = ring.consumer.peek() else { continue };
             any = true;
-            if first.is_inline() {
+            if arrival.control.is_inline() {
                 heard(ring.sender);
             }
             for _ in 0..BATCH {
-                let Some(flow) = ring.deliver(sink) else { break };
-                if ring.consumer.report_if_due() {
-                    room_made(ring.sender);
+                let flow = if arrival.control.is_inline() {
+                    ring.deliver(arrival, sink)
+                } else {
+                    ring.deliver_long(arrival, sink, &room_made)
+                };
+                match (flow == Flow::Continue).then(|| ring.consumer.peek()) {
+                    Some(Some(next)) => arrival = next,
+                    _ => break,
                 }
-                if flow == Flow::Pause {
-                    break;
-                }
+            }
+            if ring.consumer.report_if_due() {
+                room_made(ring.sender);
             }
         }
         if self.inbox.peek().is_some() {
@@ -104,11 +109,11 @@ impl Inbound {
     #[inline(never)]
     fn read_inbox(&mut self, sink: &mut impl Sink, limit: u32, on_pause: Flow) {
         for _ in 0..limit {
-            let Some(control) = self.inbox.peek() else { return };
-            let sender = control.sender();
+            let Some(arrival) = self.inbox.peek() else { return };
+            let sender = arrival.control.sender();
             let (mut marker, mut flow) = (None, Flow::Continue);
             let is_foreign = self.foreign.get(sender.index()) == Some(&true);
-            self.inbox.pop(control, |header, payload| match header.kind {
+            self.inbox.pop(arrival, |header, payload| match header.kind {
                 _ if is_foreign => halyard_config::warn_once!(
                     "dropped a corrupt shared-memory slot, which names a sender that cannot be its own"
                 ),
@@ -147,18 +152,36 @@ impl Inbound {
 
 impl LentRing {
     #[inline(always)]
-    fn deliver(&mut self, sink: &mut impl Sink) -> Option<Flow> {
-        let (control, sender) = (self.consumer.peek()?, self.sender);
-        Some(self.consumer.pop(
-            control,
+    fn deliver(&mut self, arrival: Arrival, sink: &mut impl Sink) -> Flow {
+        let sender = self.sender;
+        self.consumer.pop(
+            arrival,
             #[inline(always)]
             |header, payload| deliver(sink, sender, header, payload),
-        ))
+        )
+    }
+
+    /// A few long frames fill the ring, so their room is reported before the batch ends.
+    #[inline(never)]
+    fn deliver_long(
+        &mut self,
+        arrival: Arrival,
+        sink: &mut impl Sink,
+        room_made: &impl Fn(Peer),
+    ) -> Flow {
+        let flow = self.deliver(arrival, sink);
+        if self.consumer.report_if_due() {
+            room_made(self.sender);
+        }
+        flow
     }
 
     #[inline(never)]
     fn drain(&mut self, sink: &mut impl Sink, slots: u32) {
-        _ = (0..slots).all(|_| self.deliver(sink).is_some());
+        for _ in 0..slots {
+            let Some(arrival) = self.consumer.peek() else { return };
+            self.deliver(arrival, sink);
+        }
     }
 }
 

@@ -29,8 +29,6 @@ use segment::Segment;
 /// Polls between two rounds of housekeeping.
 const TIDY_EVERY: u32 = 4096;
 
-/// See [`Reach::min_piece`].
-const MIN_PIECE: usize = 4 << 10;
 /// See [`Reach::get_limit`].
 const GET_LIMIT: usize = 32 << 10;
 
@@ -130,7 +128,7 @@ impl Endpoint for Shm {
         let reach = Reach {
             max_payload: link.max_payload(),
             eager_limit: self.eager_limit,
-            min_piece: link.max_payload().min(MIN_PIECE),
+            min_piece: link.max_payload().min(stores::min_piece()),
             get_limit: if self.cross_memory_attach { GET_LIMIT } else { 0 },
             ..Reach::default()
         };

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use halyard_hal::{Header, Payload, Peer, cpu};
 
-use crate::mailbox::{INLINE, Ring};
+use crate::mailbox::{INLINE, Ring, Slot};
 
 /// The longest payload that a consumer fetches before it knows that it has come.
 pub const FEW_LINES: usize = 512;
@@ -196,6 +196,13 @@ impl Producer {
     }
 }
 
+/// The next frame of a ring, which has arrived.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub control: Control,
+    slot: *const Slot,
+}
+
 /// The reading end.
 pub struct Consumer {
     ring: Ring,
@@ -215,11 +222,11 @@ impl Consumer {
         self.at
     }
 
-    /// The control word of the next frame, if it has arrived.
     #[inline]
-    pub fn peek(&self) -> Option<Control> {
-        let control = self.ring.slot(self.at.slot).control.load(Acquire);
-        (control & 1 == self.at.stamp(&self.ring)).then_some(Control(control))
+    pub fn peek(&self) -> Option<Arrival> {
+        let slot = self.ring.slot(self.at.slot);
+        let control = Control(slot.control.load(Acquire));
+        (control.0 & 1 == self.at.stamp(&self.ring)).then_some(Arrival { control, slot })
     }
 
     /// If the last payload was a few lines, starts fetching as many where the next would lie. They
@@ -236,10 +243,11 @@ impl Consumer {
     #[inline(always)]
     pub fn pop<T>(
         &mut self,
-        control: Control,
+        Arrival { control, slot }: Arrival,
         read: impl FnOnce(Header, Option<Payload<'_>>) -> T,
     ) -> T {
-        let slot = self.ring.slot(self.at.slot);
+        // SAFETY: `peek` found it in the ring.
+        let slot = unsafe { &*slot };
         let words = [slot.words[0].load(Relaxed), slot.words[1].load(Relaxed)];
         let length = control.length();
         let address = if length <= INLINE {

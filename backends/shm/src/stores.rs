@@ -13,12 +13,21 @@ use halyard_hal::{Payload, cpu};
 
 use crate::ring::FEW_LINES;
 
-/// The most that is taken ahead of time.
-const MAX_AHEAD: usize = 16 << 10;
 /// A line that takes this long to come from the peer comes from beyond our last cache.
 const FAR: Duration = Duration::from_nanos(70);
 /// Bytes written between two trials, or 64 payloads. They are closer while the answer is in doubt.
 const TRIAL_EVERY: usize = 256 << 10;
+
+/// See [`Reach::min_piece`](halyard_hal::Reach::min_piece). A string copy is slow to start and to
+/// end, so where those are the rule, overlapping two short ones loses.
+pub fn min_piece() -> usize {
+    if cpu::streams_past_distant_caches() { 4 << 10 } else { 16 << 10 }
+}
+
+/// The most that is taken ahead of time. A string copy needs no such help.
+fn max_ahead() -> usize {
+    if cpu::streams_past_distant_caches() { 16 << 10 } else { 2 << 10 }
+}
 
 pub struct Stores {
     streaming: bool,
@@ -68,7 +77,7 @@ impl Stores {
     pub fn next_to_take(&mut self) -> Option<usize> {
         if self.written > 0 {
             let written = std::mem::take(&mut self.written);
-            self.wanted = if written <= MAX_AHEAD { written } else { 0 };
+            self.wanted = if written <= max_ahead() { written } else { 0 };
         }
         let offset = self.taken;
         (offset < self.wanted).then(|| {
