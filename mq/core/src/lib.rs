@@ -47,6 +47,6 @@ pub mod raw {
     };
 
     pub use crate::endpoint::StreamQueue;
-    pub use crate::engine::Engine;
+    pub use crate::engine::{Engine, Started};
     pub use crate::wait::{Pace, Pacer, Shared};
 }

@@ -139,10 +139,16 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<Envelope> {
         let handle = {
             let Inner { engine, operations, .. } = &mut *self.shared.lock();
-            operations.start(None, None, 0, |context| {
-                // SAFETY: the caller's promise, and the loan below lasts until completion.
-                unsafe { engine.receive(selector, buffer, context) }.map(Some)
-            })?
+            operations.start(
+                None,
+                None,
+                0,
+                #[inline(always)]
+                |context| {
+                    // SAFETY: the caller's promise, and the loan below lasts until completion.
+                    unsafe { engine.receive(selector, buffer, context) }.map(Some)
+                },
+            )?
         };
         Loan { endpoint: self, handle }.settle(deadline)
     }
@@ -157,8 +163,17 @@ struct Loan<'a, L: RawMutex> {
 impl<L: RawMutex> Loan<'_, L> {
     #[inline(always)]
     fn settle(self, deadline: Deadline) -> Result<Envelope> {
-        let ready = self.look(&mut self.endpoint.shared.lock());
-        if ready.or_else(|| self.endpoint.block(deadline, |inner| self.look(inner))).is_none() {
+        let pending = self.look(&mut self.endpoint.shared.lock()).is_none();
+        if pending
+            && self
+                .endpoint
+                .block(
+                    deadline,
+                    #[inline(always)]
+                    |inner| self.look(inner),
+                )
+                .is_none()
+        {
             self.recall();
         }
         let Record { envelope, outcome, .. } =

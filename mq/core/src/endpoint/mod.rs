@@ -184,10 +184,14 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Option<R> {
         loop {
             let mut found = None;
-            let woken = self.shared.wait_on(&mut deadline, |inner| {
-                found = look(inner);
-                (found.is_some() || inner.handler_is_due()).then_some(())
-            });
+            let woken = self.shared.wait_on(
+                &mut deadline,
+                #[inline(always)]
+                |inner| {
+                    found = look(inner);
+                    (found.is_some() || inner.handler_is_due()).then_some(())
+                },
+            );
             if found.is_some() || woken.is_none() {
                 return found;
             }

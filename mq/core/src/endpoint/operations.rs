@@ -65,15 +65,26 @@ impl Operations {
     /// Files the engine's completions.
     #[inline(always)]
     pub fn collect(&mut self, engine: &mut Engine) {
-        while let Some(Completion { context, envelope, outcome, .. }) = engine.next_completion() {
-            let index = Handle(context).index();
-            let outcome = ManuallyDrop::new(outcome);
-            let record = &mut self.records[index];
-            record.envelope = envelope;
-            occupy(&mut record.outcome, ManuallyDrop::into_inner(outcome));
-            if record.buffer.is_some() {
-                self.nodes.push(&mut self.finished, index, ());
-            }
+        while engine
+            .read_completion(
+                #[inline(always)]
+                |completion| self.file(completion),
+            )
+            .is_some()
+        {}
+    }
+
+    #[inline(always)]
+    fn file(&mut self, Completion { context, envelope, outcome, .. }: &Completion) {
+        let index = Handle(*context).index();
+        let record = &mut self.records[index];
+        record.envelope = Envelope::new(envelope.peer, envelope.tag, envelope.length);
+        match outcome {
+            Outcome::Done => occupy(&mut record.outcome, Outcome::Done),
+            other => occupy(&mut record.outcome, other.clone()),
+        }
+        if record.buffer.is_some() {
+            self.nodes.push(&mut self.finished, index, ());
         }
     }
 

@@ -25,10 +25,13 @@ impl<L: RawMutex> Endpoint<L> {
         context: u64,
     ) -> Result<Request> {
         let envelope = Envelope::new(peer, tag, buffer.len());
-        // SAFETY: the caller's promise.
-        self.start_lent(Some(envelope), context, |engine, word| unsafe {
-            engine.send(peer, tag, buffer, mode, word)
-        })
+        self.start_lent(
+            Some(envelope),
+            context,
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            |engine, word| unsafe { engine.send(peer, tag, buffer, mode, word) },
+        )
     }
 
     /// [`Endpoint::start_receive`] into any buffer.
@@ -43,10 +46,13 @@ impl<L: RawMutex> Endpoint<L> {
         buffer: Buffer,
         context: u64,
     ) -> Result<Request> {
-        // SAFETY: the caller's promise.
-        self.start_lent(None, context, |engine, word| unsafe {
-            engine.receive(selector, buffer, word).map(Some)
-        })
+        self.start_lent(
+            None,
+            context,
+            #[inline(always)]
+            // SAFETY: the caller's promise.
+            |engine, word| unsafe { engine.receive(selector, buffer, word).map(Some) },
+        )
     }
 
     /// [`Endpoint::start_receive_claimed`] into any buffer.
@@ -73,8 +79,13 @@ impl<L: RawMutex> Endpoint<L> {
         post: impl FnOnce(&mut Engine, u64) -> Result<Option<RequestId>>,
     ) -> Result<Request> {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
-        let handle =
-            operations.start(Some(Vec::new()), envelope, context, |word| post(engine, word));
+        let handle = operations.start(
+            Some(Vec::new()),
+            envelope,
+            context,
+            #[inline(always)]
+            |word| post(engine, word),
+        );
         handle.map(|handle| Request(handle.0))
     }
 }

@@ -62,7 +62,7 @@ impl Completed {
 
 impl<L: RawMutex> Endpoint<L> {
     /// Starts sending `buffer`.
-    #[inline]
+    #[inline(always)]
     pub fn start_send(&self, peer: Peer, tag: impl Into<Tag>, buffer: Vec<u8>) -> Result<Request> {
         self.start_send_in(SendMode::Standard, peer, tag.into(), buffer)
     }
@@ -88,19 +88,26 @@ impl<L: RawMutex> Endpoint<L> {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
         let span = Span::of(&buffer);
         let envelope = Envelope::new(peer, tag, span.len());
-        // SAFETY: the record keeps the vector untouched until the send completes.
-        let post = |context| unsafe { engine.send(peer, tag, span.into(), mode, context) };
-        let handle = operations.start(Some(buffer), Some(envelope), 0, post);
+        let handle = operations.start(
+            Some(buffer),
+            Some(envelope),
+            0,
+            #[inline(always)]
+            // SAFETY: the record keeps the vector untouched until the send completes.
+            |context| unsafe { engine.send(peer, tag, span.into(), mode, context) },
+        );
         handle.map(|handle| Request(handle.0))
     }
 
     /// Starts receiving up to `buffer.len()` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn start_receive(&self, selector: Selector, buffer: Vec<u8>) -> Result<Request> {
-        // SAFETY: the record keeps the vector untouched until the receive completes.
-        self.start_filling(buffer, |engine, span, context| unsafe {
-            engine.receive(selector, span.into(), context)
-        })
+        self.start_filling(
+            buffer,
+            #[inline(always)]
+            // SAFETY: the record keeps the vector untouched until the receive completes.
+            |engine, span, context| unsafe { engine.receive(selector, span.into(), context) },
+        )
     }
 
     /// Starts receiving a message that [`Endpoint::claim`] set aside.
@@ -119,8 +126,13 @@ impl<L: RawMutex> Endpoint<L> {
     ) -> Result<Request> {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
         let span = Span::of_mut(&mut buffer);
-        let handle = operations
-            .start(Some(buffer), None, 0, |context| post(engine, span, context).map(Some));
+        let handle = operations.start(
+            Some(buffer),
+            None,
+            0,
+            #[inline(always)]
+            |context| post(engine, span, context).map(Some),
+        );
         handle.map(|handle| Request(handle.0))
     }
 
@@ -145,16 +157,29 @@ impl<L: RawMutex> Endpoint<L> {
     }
 
     /// Waits for the result of `request`. If the deadline passes, the request stays pending.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, request: Request, deadline: impl Into<Deadline>) -> Result<Completed> {
         let mut inner = self.shared.lock();
-        if inner.settled(request).is_none() {
+        if inner.operations.request_is_finished(Handle(request.0)) == Some(false) {
             drop(inner);
-            self.block(deadline.into(), |inner| inner.settled(request))
-                .ok_or_else(|| timed_out("a request"))?;
+            self.await_request(request, deadline.into())?;
             inner = self.shared.lock();
         }
         inner.take(request)
+    }
+
+    #[inline(never)]
+    fn await_request(&self, request: Request, deadline: Deadline) -> Result<()> {
+        let settled = self.shared.lock().settled(request);
+        settled
+            .or_else(|| {
+                self.block(
+                    deadline,
+                    #[inline(always)]
+                    |inner| inner.settled(request),
+                )
+            })
+            .ok_or_else(|| timed_out("a request"))
     }
 
     /// Waits for any request, appends every result that is ready to `batch`, and says how many.

@@ -2,13 +2,13 @@
 //! that makes no sense fails its sender alone.
 
 use halyard_hal::{
-    Buffer, Envelope, Error, ErrorKind, Flow, Header, MemoryKind, Payload, Peer, Result, Sink, Span,
+    Buffer, Envelope, Error, ErrorKind, Flow, Header, Payload, Peer, Result, Sink, Span,
 };
 
 use super::State;
 use super::gpu::on_gpu;
 use super::link::Assembling;
-use super::receive::{Body, KEPT_INLINE, Receive, Stage, Waiting, fill};
+use super::receive::{Body, KEPT_INLINE, Receive, Stage, Target, Waiting, fill};
 use super::wire::{self, Frame};
 use crate::matcher::Key;
 use crate::slab::Handle;
@@ -65,26 +65,26 @@ impl State {
     #[inline(always)]
     fn whole_message(&mut self, envelope: Envelope, payload: Payload<'_>) -> Flow {
         let key = Key::new(envelope.peer, envelope.tag);
-        let Some(index) = self.posted.take(key) else {
-            self.keep_eager(key, envelope.length, payload);
-            return Flow::Continue;
-        };
-        if let Waiting { buffer: Buffer::Span(span), context } = self.waiting[index]
-            && span.kind() != MemoryKind::Cuda
-        {
-            // SAFETY: the poster keeps the span writable.
-            unsafe { payload.copy_to_span(span) };
-            self.waiting.forget(index);
-            self.complete_receive(context, envelope, span.len());
-        } else {
-            self.unpack_whole(index, key, payload);
+        match self.posted.take(key) {
+            Some(&Waiting { target: Target::Host(span), context }) => {
+                // SAFETY: the poster keeps the span writable.
+                unsafe { payload.copy_to_span(span) };
+                self.complete_receive(context, envelope, span.len());
+            }
+            Some(&Waiting { target: Target::Parked(parked), context }) => {
+                self.unpack_whole(parked, context, key, payload);
+            }
+            None => {
+                self.keep_eager(key, envelope.length, payload);
+                return Flow::Continue;
+            }
         }
         self.pause_if_satisfied()
     }
 
     #[inline(never)]
-    fn unpack_whole(&mut self, waiting: u32, key: Key, payload: Payload<'_>) {
-        let Waiting { mut buffer, context } = self.waiting.remove(waiting);
+    fn unpack_whole(&mut self, parked: u32, context: u64, key: Key, payload: Payload<'_>) {
+        let mut buffer = self.parked.remove(parked);
         // SAFETY: the poster keeps the buffer writable, and these are its first bytes.
         unsafe { fill(&mut self.gpu, &mut buffer, 0, payload) };
         let envelope = Envelope::new(key.source(), key.tag(), payload.len());
@@ -94,7 +94,11 @@ impl State {
     /// With no receive left, a further message could only be copied aside; let it wait in the ring.
     #[inline(always)]
     fn pause_if_satisfied(&self) -> Flow {
-        if self.waiting.len() + self.receives.len() == 0 { Flow::Pause } else { Flow::Continue }
+        if self.posted.len() == 0 && self.receives.len() == 0 {
+            Flow::Pause
+        } else {
+            Flow::Continue
+        }
     }
 
     #[inline(never)]
@@ -150,7 +154,7 @@ impl State {
                 let envelope = Envelope::new(peer, tag, offer.length);
                 let key = self.begin_message(envelope)?;
                 match self.posted.take(key) {
-                    Some(waiting) => {
+                    Some(&waiting) => {
                         let receive = self.begin_receive(waiting, envelope);
                         self.accept_offer(receive, envelope, offer);
                     }
@@ -197,8 +201,8 @@ impl State {
         let key = self.begin_message(envelope).filter(|_| payload.len() <= envelope.length)?;
         if payload.len() == envelope.length {
             self.whole_message(envelope, payload);
-        } else if let Some(index) = self.posted.take(key) {
-            let index = self.begin_receive(index, envelope);
+        } else if let Some(&waiting) = self.posted.take(key) {
+            let index = self.begin_receive(waiting, envelope);
             self.links.of(envelope.peer).assembling = Assembling::Receive(index);
             self.next_piece(envelope.peer, payload)?;
         } else {

@@ -57,6 +57,11 @@ impl Flow {
         }
     }
 
+    #[inline(always)]
+    pub fn is_over_headers(&self) -> bool {
+        self.over_headers
+    }
+
     /// What to ask of a sender that is not to be held.
     fn short_of_holding(&self) -> Throttle {
         if self.over_bytes { Throttle::HeadersOnly } else { Throttle::Open }
@@ -102,7 +107,7 @@ impl State {
 
     fn excuse(&mut self, sender: Peer) {
         // Checking an excuse visits every receive, so it lasts long enough to pay for that.
-        self.links.of(sender).excused = EXCUSE + self.waiting.len();
+        self.links.of(sender).excused = EXCUSE + self.posted.len();
     }
 
     /// Call it when a receive or probe has found no message.
@@ -114,8 +119,15 @@ impl State {
     }
 
     /// Call it when a kept message has gone. Budgets reopen at three quarters, not to flutter.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_relief(&mut self) {
+        if self.flow.over_bytes || self.flow.over_headers {
+            self.relieve();
+        }
+    }
+
+    #[cold]
+    fn relieve(&mut self) {
         let flow = &mut self.flow;
         let bytes = flow.over_bytes && flow.kept_bytes <= flow.byte_budget / 4 * 3;
         let headers = flow.over_headers && self.messages.len() <= flow.header_budget / 4 * 3;

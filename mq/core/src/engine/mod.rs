@@ -27,7 +27,6 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use halyard_config::Settings;
-use halyard_cuda::may_be_on_gpu;
 use halyard_hal::{
     Buffer, Claim, Completion, Error, MatchedQueue, Peer, RequestId, Rest, Result, Selector,
     SendMode, Span, Tag,
@@ -40,6 +39,7 @@ use self::flow::Flow;
 use self::gpu::Gpu;
 use self::link::Links;
 use self::pool::Pool;
+pub use self::receive::Started;
 use self::receive::{Message, Receive, Waiting};
 use self::rendezvous::Transfers;
 use self::report::Counters;
@@ -71,8 +71,9 @@ pub struct Engine {
 /// All of an engine but its backends.
 struct State {
     links: Links,
-    waiting: Slab<Waiting>,
-    posted: Posted,
+    posted: Posted<Waiting>,
+    /// The buffers of posted receives that are not spans of host memory.
+    parked: Slab<Buffer>,
     receives: Slab<Receive>,
     messages: Slab<Message>,
     unexpected: Unexpected,
@@ -130,7 +131,7 @@ impl Engine {
         let offered = outward().map(|(_, lane)| lane).collect();
         let state = State {
             links: Links::default(),
-            waiting: Slab::default(),
+            parked: Slab::default(),
             receives: Slab::default(),
             posted: Posted::default(),
             messages: Slab::default(),
@@ -197,7 +198,10 @@ impl Engine {
     /// Moving one that was just written stalls the processor for longer than matching it took.
     #[inline(always)]
     pub fn read_completion<R>(&mut self, read: impl FnOnce(&Completion) -> R) -> Option<R> {
-        self.state.completions.pop_with(|slot| slot.as_ref().map(read))
+        self.state.completions.pop_with(
+            #[inline(always)]
+            |slot| Some(read(slot.as_ref()?)),
+        )
     }
 
     pub(crate) fn sleeper(&self) -> &Arc<Sleeper> {
@@ -279,18 +283,22 @@ impl MatchedQueue for Engine {
         buffer: Buffer,
         context: u64,
     ) -> Result<RequestId> {
-        let handle = match buffer {
-            Buffer::Span(span) if may_be_on_gpu(span) => self.post_unsettled_receive(
-                selector,
-                (span.address(), span.len()),
-                span.kind(),
-                context,
-            ),
-            // Apart, so that a span's fields stay in registers.
-            Buffer::Span(span) => self.post_receive(selector, span, context),
-            Buffer::Packed(packer) => self.post_packed_receive(selector, packer, context),
+        let buffer = match buffer {
+            // SAFETY: the caller's promise.
+            Buffer::Span(span) => match unsafe { self.receive_at_once(selector, span, context) } {
+                Some(Started::Waiting(request)) => return Ok(request),
+                Some(Started::Received(envelope)) => {
+                    self.state.complete(context, envelope, Outcome::Done);
+                    return Ok(RequestId(Handle::STALE.0));
+                }
+                // Built again, so that on the ways above its fields stay in registers.
+                None => Span::new(span.address(), span.len()).with_kind(span.kind()).into(),
+            },
+            packed => packed,
         };
-        handle.map(|handle| RequestId(handle.0))
+        let Selector { source, tag, ignore, .. } = selector;
+        let selector = Selector::tag(tag).ignoring(ignore).from(source);
+        self.receive_in_full(selector, buffer, context).map(|handle| RequestId(handle.0))
     }
 
     fn probe(&mut self, selector: Selector) -> Result<Option<Envelope>> {
@@ -315,7 +323,7 @@ impl MatchedQueue for Engine {
 
     fn cancel(&mut self, request: RequestId) {
         if request.0 & SEND_BIT == 0 {
-            self.state.cancel_receive(Handle(request.0));
+            self.state.stop_waiting(Handle(request.0), Outcome::Cancelled);
         } else {
             self.state.cancel_send(Handle(request.0 & !SEND_BIT));
             self.transmit_backlog();

@@ -1,25 +1,49 @@
 //! A receive's life, and that of the messages which arrive before theirs.
 
+use halyard_cuda::may_be_on_gpu;
 use halyard_hal::{
-    Buffer, Claim, Envelope, Error, MemoryKind, Outcome, Packer, Payload, Peer, Result, Selector,
-    Span,
+    Buffer, Claim, Envelope, Error, MemoryKind, Outcome, Payload, Peer, RequestId, Result,
+    Selector, Span, cpu,
 };
 
-use super::gpu::Gpu;
+use super::gpu::{Gpu, on_gpu};
 use super::link::Assembling;
 use super::rendezvous::Transfer;
 use super::wire::Offer;
 use super::{Engine, State, invalid};
-use crate::matcher::{Key, Pattern};
+use crate::matcher::{Entry, Key, Pattern};
 use crate::slab::Handle;
 
 /// An unexpected payload of up to this many bytes is kept in its header.
 pub const KEPT_INLINE: usize = 32;
 
 /// A receive that no message has matched. The matcher holds its pattern.
+#[derive(Clone, Copy)]
 pub struct Waiting {
-    pub buffer: Buffer,
+    pub target: Target,
     pub context: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    Host(Span),
+    /// Any other buffer, by its index in [`State::parked`].
+    Parked(u32),
+}
+
+impl Default for Waiting {
+    fn default() -> Self {
+        Self { target: Target::Host(Span::of(&[])), context: 0 }
+    }
+}
+
+/// What [`Engine::receive_at_once`] made of a receive.
+#[doc(hidden)]
+pub enum Started {
+    /// It waits for a message, and a completion will follow.
+    Waiting(RequestId),
+    /// It has the whole of this message, and no completion will follow.
+    Received(Envelope),
 }
 
 /// A receive that has matched, and lacks part of its message.
@@ -85,55 +109,74 @@ pub unsafe fn fill(gpu: &mut Gpu, buffer: &mut Buffer, offset: usize, payload: P
     }
 }
 
+/// [`fill`], by streaming stores where it can.
+///
+/// # Safety
+/// As for that.
+pub unsafe fn fill_past_caches(
+    gpu: &mut Gpu,
+    buffer: &mut Buffer,
+    offset: usize,
+    payload: Payload<'_>,
+) {
+    let rest = match &*buffer {
+        Buffer::Span(span) if on_gpu(buffer).is_none() => Some(span.part(offset, payload.len())),
+        _ => None,
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match rest.filter(|rest| rest.address().cast_const() != payload.address()) {
+            Some(rest) => cpu::copy_streaming(payload.address(), rest.address(), rest.len()),
+            None => fill(gpu, buffer, offset, payload),
+        }
+    }
+}
+
 impl Engine {
+    /// Starts a receive if it has only to wait, or to take a short message. After `None` nothing has
+    /// happened, and [`MatchedQueue::receive`](halyard_hal::MatchedQueue::receive) does whatever
+    /// else it takes.
+    ///
+    /// # Safety
+    /// As for that method.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(super) fn post_receive(
+    pub unsafe fn receive_at_once(
         &mut self,
         selector: Selector,
         span: Span,
         context: u64,
-    ) -> Result<Handle> {
-        let Some(index) = self.state.take_message(selector)? else {
-            return Ok(self.state.await_message(selector, || span.into(), context));
-        };
-        if !self.state.receive_inline(index, span, context) {
-            self.receive_kept(index, span.into(), context);
+    ) -> Option<Started> {
+        let (state, pattern) = (&mut self.state, Pattern::new(selector));
+        if may_be_on_gpu(span) {
+            return None;
         }
-        Ok(Handle::STALE)
+        if let Some(index) = state.unexpected.find(pattern) {
+            return state.receive_inline(index, span).map(Started::Received);
+        }
+        if !state.can_hear_from(selector.source) || state.flow.is_over_headers() {
+            return None;
+        }
+        let target = Target::Host(span.with_kind(MemoryKind::Host));
+        Some(Started::Waiting(RequestId(state.posted.push(pattern, Waiting { target, context }).0)))
     }
 
     #[inline(never)]
-    pub(super) fn post_packed_receive(
-        &mut self,
-        selector: Selector,
-        packer: Box<dyn Packer>,
-        context: u64,
-    ) -> Result<Handle> {
-        self.post_any_receive(selector, Buffer::Packed(packer), context)
-    }
-
-    /// The span comes field by field, so that a caller which seldom comes here can keep it in registers.
-    #[cold]
-    pub(super) fn post_unsettled_receive(
-        &mut self,
-        selector: Selector,
-        (address, length): (*const u8, usize),
-        kind: MemoryKind,
-        context: u64,
-    ) -> Result<Handle> {
-        self.post_any_receive(selector, Span::new(address, length).with_kind(kind).into(), context)
-    }
-
-    fn post_any_receive(
+    pub(super) fn receive_in_full(
         &mut self,
         selector: Selector,
         buffer: Buffer,
         context: u64,
     ) -> Result<Handle> {
-        let buffer = self.state.gpu.settle(buffer)?;
-        let Some(index) = self.state.take_message(selector)? else {
-            return Ok(self.state.await_message(selector, || buffer, context));
+        let (buffer, state) = (self.state.gpu.settle(buffer)?, &mut self.state);
+        let Some(index) = state.find_message(selector)? else {
+            let target = match buffer {
+                Buffer::Span(span) if on_gpu(&buffer).is_none() => Target::Host(span),
+                _ => Target::Parked(state.parked.insert(buffer).index()),
+            };
+            return Ok(state.posted.push(Pattern::new(selector), Waiting { target, context }));
         };
+        state.unexpected.remove(index);
         self.receive_kept(index, buffer, context);
         Ok(Handle::STALE)
     }
@@ -175,39 +218,28 @@ impl Engine {
 }
 
 impl State {
-    /// Takes the oldest waiting message that fits out of the matcher.
+    /// Receives a message that the matcher still holds, if it is kept in its header and fits.
     #[inline(always)]
-    fn take_message(&mut self, selector: Selector) -> Result<Option<u32>> {
-        let Some(index) = self.find_message(selector)? else { return Ok(None) };
-        self.unexpected.remove(index);
-        Ok(Some(index))
-    }
-
-    #[inline(always)]
-    fn await_message(
-        &mut self,
-        selector: Selector,
-        buffer: impl FnOnce() -> Buffer,
-        context: u64,
-    ) -> Handle {
-        let handle = self.waiting.insert_with(|| Waiting { buffer: buffer(), context });
-        self.posted.push(handle.index(), Pattern::new(selector));
-        handle
-    }
-
-    /// The short way of [`Engine::receive_kept`], if the message is kept in its header.
-    #[inline(always)]
-    fn receive_inline(&mut self, index: u32, span: Span, context: u64) -> bool {
-        let Body::Inline { length, bytes } = &self.messages[index].body else { return false };
+    fn receive_inline(&mut self, index: u32, span: Span) -> Option<Envelope> {
+        let Body::Inline { length, bytes } = &self.messages[index].body else { return None };
         let payload = Payload::from(&bytes[..]).take(usize::from(*length));
+        if payload.len() > span.len() {
+            return None;
+        }
         // SAFETY: the poster keeps the span writable.
         unsafe { payload.copy_to_span(span) };
         let key = self.unexpected.key(index);
         let envelope = Envelope::new(key.source(), key.tag(), payload.len());
+        self.unexpected.remove(index);
         self.messages.forget(index);
         self.check_relief();
-        self.complete_receive(context, envelope, span.len());
-        true
+        Some(envelope)
+    }
+
+    /// Whether `source` is anyone, or has the connection by which we would hear of its death.
+    #[inline(always)]
+    fn can_hear_from(&mut self, source: Option<Peer>) -> bool {
+        source.is_none_or(|source| self.links.get(source).is_some_and(|it| it.route.is_some()))
     }
 
     /// The oldest waiting message that fits. If there is none, sees to it that one can come.
@@ -217,10 +249,7 @@ impl State {
         if let Some(index) = self.unexpected.find(Pattern::new(selector)) {
             return Ok(Some(index));
         }
-        // Without a connection, we would not hear of the source's death.
-        if let Some(source) = source
-            && self.links.get(source).is_none_or(|link| link.route.is_none())
-        {
+        if let Some(source) = source.filter(|_| !self.can_hear_from(source)) {
             self.await_source(source)?;
         }
         self.excuse_senders_for(source);
@@ -298,24 +327,38 @@ impl State {
         }
     }
 
-    /// Makes a waiting receive, which the matcher has given up, one that has matched.
-    pub(super) fn begin_receive(&mut self, waiting: u32, envelope: Envelope) -> u32 {
-        let Waiting { buffer, context } = self.waiting.remove(waiting);
+    /// The buffer of a receive that has left the matcher.
+    pub(super) fn unpark(&mut self, target: Target) -> Buffer {
+        match target {
+            Target::Host(span) => span.into(),
+            Target::Parked(index) => self.parked.remove(index),
+        }
+    }
+
+    /// Makes a waiting receive, which has left the matcher, one that has matched.
+    pub(super) fn begin_receive(&mut self, waiting: Waiting, envelope: Envelope) -> u32 {
+        let (buffer, context) = (self.unpark(waiting.target), waiting.context);
         let (stage, number) = (Stage::Eager { envelope, arrived: 0 }, self.books.ages.number());
         self.receives.insert(Receive { buffer, context, stage, number }).index()
     }
 
-    pub(super) fn cancel_receive(&mut self, handle: Handle) {
-        if self.waiting.get(handle).is_some() {
-            self.stop_waiting(handle.index(), Outcome::Cancelled);
+    /// Ends a receive, if it is still waiting.
+    pub(super) fn stop_waiting(&mut self, handle: Handle, outcome: Outcome) {
+        if let Some(Entry { pattern, value, .. }) = self.posted.remove(handle) {
+            self.unpark(value.target);
+            self.complete(
+                value.context,
+                Envelope::new(pattern.source(), pattern.tag(), 0),
+                outcome,
+            );
         }
     }
 
-    fn stop_waiting(&mut self, index: u32, outcome: Outcome) {
-        let pattern = self.posted.pattern(index);
-        self.posted.remove(index);
-        let context = self.waiting.remove(index).context;
-        self.complete(context, Envelope::new(pattern.source(), pattern.tag(), 0), outcome);
+    fn stop_all_waiting(&mut self, chosen: impl Fn(Pattern) -> bool, outcome: &Outcome) {
+        let waiting = self.posted.iter().filter(|(_, entry)| chosen(entry.pattern));
+        for handle in Vec::from_iter(waiting.map(|(handle, _)| handle)) {
+            self.stop_waiting(handle, outcome.clone());
+        }
     }
 
     /// Fails every receive that only `peer` could finish.
@@ -329,25 +372,18 @@ impl State {
                 Err(error.clone()),
             );
         }
-        for index in self.waiting.find_all(|_| true) {
-            if self.posted.pattern(index).source() == peer {
-                self.stop_waiting(index, Outcome::Failed(error.clone()));
-            }
-        }
+        self.stop_all_waiting(|it| it.source() == peer, &Outcome::Failed(error.clone()));
     }
 
     /// Stops matching, and stops reading senders' memory. Frames under way may still fill buffers.
     pub(super) fn abandon_all_receives(&mut self) {
-        for index in self.waiting.find_all(|_| true) {
-            self.stop_waiting(index, Outcome::Cancelled);
-        }
+        self.stop_all_waiting(|_| true, &Outcome::Cancelled);
         self.transfers.stop_reading();
     }
 
     /// Whether a waiting receive accepts messages from `peer`.
     pub(super) fn awaits(&self, peer: Peer) -> bool {
-        let mut waiting = self.waiting.find_all(|_| true).into_iter();
-        waiting.any(|index| self.posted.pattern(index).accepts_source(peer))
+        self.posted.iter().any(|(_, entry)| entry.pattern.accepts_source(peer))
     }
 }
 

@@ -2,8 +2,8 @@
 //!
 //! The receiver asks the sender to stream it, so that both cores copy. Where the backend can read
 //! the sender's memory, the receiver also reads from the far end whenever the stream falls silent,
-//! so a sender that makes no calls delays nothing. If both cores have work anyway, or the message
-//! is short, it only reads. The sender never writes the receiver's memory.
+//! so a sender that makes no calls delays nothing. If the message is short, it only reads. The
+//! sender never writes the receiver's memory.
 //!
 //! A backend with transfers of its own is instead asked to get the whole payload.
 
@@ -16,7 +16,7 @@ use halyard_hal::{
 use halyard_select::Lane;
 
 use super::gpu::on_gpu;
-use super::receive::{Body, Receive, Stage, fill};
+use super::receive::{Body, Receive, Stage, fill, fill_past_caches};
 use super::send::{self, Send, withdraw};
 use super::wire::{Frame, Offer};
 use super::{Engine, State};
@@ -28,6 +28,8 @@ const READ_PIECE: usize = 1 << 20;
 const HELP_PIECE: usize = 128 << 10;
 /// How long the streams may be silent before the receiver helps itself.
 const PATIENCE: Duration = Duration::from_micros(20);
+/// With more bytes on their way, the first will have left the caches before anyone reads them.
+const OUTGROWS_CACHES: usize = 16 << 20;
 
 /// A matched offer. The bytes from `front` to `back` are still missing.
 #[derive(Clone, Copy)]
@@ -184,8 +186,7 @@ impl State {
         let mode = match readable {
             _ if wanted == 0 => Mode::Read,
             false => Mode::Stream,
-            // With sends of our own under way, one copy on each core beats two on both.
-            true if gets || wanted <= get_limit || self.sends.len() > 0 => Mode::Read,
+            true if gets || wanted <= get_limit => Mode::Read,
             true => Mode::Both,
         };
         let address = if readable { offer.address } else { 0 };
@@ -258,9 +259,17 @@ impl State {
         (transfer.mode != Mode::Read && offset == transfer.front).then_some(())?;
         let missing = payload.take(transfer.back - offset);
         transfer.front += missing.len();
+        let awaited = transfer.envelope.length.saturating_mul(self.receives.len());
         self.counters.bytes_streamed += missing.len() as u64;
+        let buffer = &mut self.receives[receive.index()].buffer;
         // SAFETY: the poster keeps the buffer writable, and the offset was just checked.
-        unsafe { fill(&mut self.gpu, &mut self.receives[receive.index()].buffer, offset, missing) };
+        unsafe {
+            if awaited > OUTGROWS_CACHES {
+                fill_past_caches(&mut self.gpu, buffer, offset, missing);
+            } else {
+                fill(&mut self.gpu, buffer, offset, missing);
+            }
+        }
         self.finish_if_whole(receive.index());
         Some(())
     }

@@ -104,10 +104,9 @@ impl State {
             state,
             ..wanted(kind, Selector::tag(tag).from(peer), number, age(series, number))
         };
-        for index in self.waiting.find_all(|_| true) {
-            let (pattern, number) = (self.posted.pattern(index), self.posted.number(index));
-            let age = age(Series::Posted, number);
-            survey.pending.push(wanted("receive", pattern.selector(), number, age));
+        for (_, entry) in self.posted.iter() {
+            let age = age(Series::Posted, entry.age);
+            survey.pending.push(wanted("receive", entry.pattern.selector(), entry.age, age));
         }
         for receive in self.receives.find_all(|_| true).into_iter().map(|it| &self.receives[it]) {
             let (envelope, state) = (receive.envelope(), "matched; the payload is due");

@@ -1,9 +1,10 @@
 //! Finds the oldest receive for a message, or the oldest message for a receive.
 //!
 //! Both queues start as lists, so traffic that matches in order never hashes. A search that runs
-//! long files what it passes in a hash table for the mask concerned. The amortised cost is then one
-//! lookup for each mask in use, whatever the depth. Entries are slab indices chosen by the caller.
+//! long files the queue in a hash table. The amortised cost is then one lookup for each mask in
+//! use, whatever the depth.
 
+mod habit;
 mod posted;
 mod table;
 #[cfg(test)]
@@ -11,13 +12,13 @@ mod tests;
 mod unexpected;
 
 use halyard_hal::{Peer, Selector, Tag};
-pub use posted::Posted;
+pub use posted::{Entry, Posted};
 pub use unexpected::Unexpected;
 
 /// Entries that a search may pass before it starts to file them.
 const SHORT_SEARCH: usize = 8;
-/// Masks that can have a table at once. Searches with further ones are linear, and counted.
-const MAX_TABLES: usize = 32;
+/// Searches among more masks than this are linear, and counted.
+const MANY_MASKS: usize = 32;
 
 /// A message's tag and source as one number, so that "any source" is only more ignored bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,7 +48,7 @@ impl Key {
 }
 
 /// The keys that a receive accepts.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Pattern {
     /// With the ignored bits clear.
     key: Key,

@@ -1,143 +1,173 @@
 //! The receives that wait for a message.
 //!
-//! Invariant: every filed receive is older than every unfiled one. So the tables are asked first.
+//! Invariant: every filed receive is older than every unfiled one. So the table is asked first.
 
+use super::habit::Habit;
 use super::table::Table;
-use super::{Key, MAX_TABLES, Pattern, SHORT_SEARCH};
+use super::{Key, MANY_MASKS, Pattern, SHORT_SEARCH};
 use crate::list::{List, Nodes};
+use crate::slab::Handle;
 
+/// Waiting receives, each with a `T` of the caller's.
 #[derive(Default)]
-pub struct Posted {
-    nodes: Nodes<Entry>,
+pub struct Posted<T> {
+    nodes: Nodes<Entry<T>>,
     unfiled: List,
-    filed: usize,
     posts: u64,
-    tables: Vec<Table>,
-    /// Filed when every table was taken by another mask.
-    overflow: List,
-    /// Searches that had to walk `overflow`.
+    length: usize,
+    table: Table,
+    /// The age of the newest receive that was ever filed.
+    filed_up_to: u64,
+    /// The masks of the filed receives, and how many have each.
+    masks: Vec<(Key, usize)>,
+    habit: Habit,
+    /// Searches that had to try more than [`MANY_MASKS`].
     pub linear_searches: u64,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Entry {
-    pattern: Pattern,
-    age: u64,
-    home: Home,
+pub struct Entry<T> {
+    pub pattern: Pattern,
+    /// Its place in the order of posting, from 1. It is 0 in a node that is not in use.
+    pub age: u64,
+    pub value: T,
 }
 
-#[derive(Clone, Copy, Default)]
-enum Home {
-    #[default]
-    Unfiled,
-    Table(u8),
-    Overflow,
+#[inline(always)]
+fn handle(index: u32, age: u64) -> Handle {
+    Handle(age << 32 | u64::from(index))
 }
 
-impl Posted {
+impl<T: Copy + Default> Posted<T> {
     #[inline(always)]
-    pub fn push(&mut self, index: u32, pattern: Pattern) {
-        self.posts += 1;
-        let entry = Entry { pattern, age: self.posts, home: Home::Unfiled };
-        self.nodes.push(&mut self.unfiled, index, entry);
+    pub fn len(&self) -> usize {
+        self.length
     }
 
-    /// The pattern with which `index` was last posted.
-    pub fn pattern(&self, index: u32) -> Pattern {
-        self.nodes.value(index).pattern
+    #[inline(always)]
+    pub fn push(&mut self, pattern: Pattern, value: T) -> Handle {
+        let age = self.posts + 1;
+        (self.posts, self.length) = (age, self.length + 1);
+        let index = self.nodes.push_spare(&mut self.unfiled, Entry { pattern, age, value });
+        if self.habit.is_scattered() {
+            self.file_all();
+        }
+        handle(index, age)
     }
 
-    /// The place of `index` in the order of posting, from 1.
-    pub fn number(&self, index: u32) -> u64 {
-        self.nodes.value(index).age
+    /// Every waiting receive, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = (Handle, &Entry<T>)> {
+        let waiting = self.nodes.values().filter(|(_, entry)| entry.age > 0);
+        waiting.map(|(index, entry)| (handle(index, entry.age), entry))
     }
 
     pub fn last_number(&self) -> u64 {
         self.posts
     }
 
-    /// Removes and returns the oldest receive that accepts `key`.
+    /// Removes the oldest receive that accepts `key`.
     #[inline(always)]
-    pub fn take(&mut self, key: Key) -> Option<u32> {
+    pub fn take(&mut self, key: Key) -> Option<&T> {
         let head = self.unfiled.head;
-        if self.filed == 0 && self.nodes.get(head)?.pattern.accepts(key) {
-            self.nodes.remove(&mut self.unfiled, head);
-            return Some(head);
+        let index = if self.table.is_empty() && self.nodes.get(head)?.pattern.accepts(key) {
+            self.nodes.remove_first(&mut self.unfiled)
+        } else {
+            self.search(key)?
+        };
+        Some(self.release(index))
+    }
+
+    /// Removes a receive, unless it has left already.
+    pub fn remove(&mut self, wanted: Handle) -> Option<Entry<T>> {
+        let index = wanted.index();
+        let entry =
+            *self.nodes.get(index).filter(|it| it.age > 0 && handle(index, it.age) == wanted)?;
+        match self.mask_of(entry.pattern).filter(|_| entry.age <= self.filed_up_to) {
+            Some(mask) => self.unfile(index, mask, entry.pattern.key),
+            None => self.nodes.remove(&mut self.unfiled, index),
         }
+        self.release(index);
+        Some(entry)
+    }
+
+    #[inline(always)]
+    fn release(&mut self, index: u32) -> &T {
+        self.length -= 1;
+        let entry = self.nodes.release(index);
+        entry.age = 0;
+        &entry.value
+    }
+
+    /// Finds the oldest receive that accepts `key`, and takes it out of its list.
+    #[inline(never)]
+    fn search(&mut self, key: Key) -> Option<u32> {
+        // The usual case, in which there are no ages to compare.
+        let found = if let [(ignore, _)] = self.masks[..] {
+            self.look_up(key, ignore).map(|(index, entry)| (0, index, entry.age))
+        } else {
+            self.look_up_under_each_mask(key)
+        };
+        let Some((mask, index, age)) = found else { return self.search_unfiled(key) };
+        self.habit.note_match(age);
+        self.unfile(index, mask, key.without(self.masks[mask].0));
+        Some(index)
+    }
+
+    /// The oldest filed receive that has this mask and accepts `key`.
+    #[inline(always)]
+    fn look_up(&self, key: Key, ignore: Key) -> Option<(u32, &Entry<T>)> {
+        let wanted = Pattern { key: key.without(ignore), ignore };
+        self.nodes.find(self.table.chain(wanted.key), |_, entry| entry.pattern == wanted)
+    }
+
+    /// The oldest filed receive that accepts `key`: its mask's position, its index and its age.
+    #[inline(never)]
+    fn look_up_under_each_mask(&mut self, key: Key) -> Option<(usize, u32, u64)> {
+        self.linear_searches += u64::from(self.masks.len() > MANY_MASKS);
+        let found = self.masks.iter().enumerate().filter_map(|(mask, &(ignore, _))| {
+            self.look_up(key, ignore).map(|(index, entry)| (mask, index, entry.age))
+        });
+        found.min_by_key(|&(.., age)| age)
+    }
+
+    #[inline(never)]
+    fn search_unfiled(&mut self, key: Key) -> Option<u32> {
+        let entries = || self.nodes.walk(self.unfiled.head);
+        let near = entries().take(SHORT_SEARCH).find(|(_, entry)| entry.pattern.accepts(key));
+        if let Some((index, _)) = near {
+            self.nodes.remove(&mut self.unfiled, index);
+            return Some(index);
+        }
+        entries().nth(SHORT_SEARCH)?;
+        self.habit.note_long_search();
+        self.file_all();
         self.search(key)
     }
 
     #[inline(never)]
-    fn search(&mut self, key: Key) -> Option<u32> {
-        let index = self.search_filed(key).or_else(|| self.search_unfiled(key))?;
-        self.remove(index);
-        Some(index)
-    }
-
-    fn search_filed(&mut self, key: Key) -> Option<u32> {
-        if self.filed == 0 {
-            return None;
-        }
-        self.linear_searches += u64::from(!self.overflow.is_empty());
-        let overflowed = self.nodes.walk(self.overflow.head).find(|(_, e)| e.pattern.accepts(key));
-        let tables = self.tables.iter().filter(|table| !table.is_empty());
-        let candidates = tables
-            .filter_map(|table| table.oldest(key, |index| self.nodes.value(index).pattern.key));
-        candidates
-            .chain(overflowed.map(|(index, _)| index))
-            .min_by_key(|&i| self.nodes.value(i).age)
-    }
-
-    fn search_unfiled(&mut self, key: Key) -> Option<u32> {
-        let mut passed = 0;
-        for (index, entry) in self.nodes.walk(self.unfiled.head).take(SHORT_SEARCH) {
-            if entry.pattern.accepts(key) {
-                return Some(index);
+    fn file_all(&mut self) {
+        while let Some(&Entry { pattern, .. }) = self.nodes.get(self.unfiled.head) {
+            let index = self.nodes.remove_first(&mut self.unfiled);
+            self.table.insert(&mut self.nodes, index, |_, entry| entry.pattern.key);
+            match self.mask_of(pattern) {
+                Some(mask) => self.masks[mask].1 += 1,
+                None => self.masks.push((pattern.ignore, 1)),
             }
-            passed += 1;
         }
-        while passed == SHORT_SEARCH && !self.nodes.get(self.unfiled.head)?.pattern.accepts(key) {
-            self.file(self.unfiled.head);
-        }
-        (passed == SHORT_SEARCH).then_some(self.unfiled.head)
+        self.filed_up_to = self.posts;
     }
 
-    fn file(&mut self, index: u32) {
-        let mut entry = self.nodes.value(index);
-        self.nodes.remove(&mut self.unfiled, index);
-        self.filed += 1;
-        if let Some(table) = self.table_for(entry.pattern.ignore) {
-            entry.home = Home::Table(table as u8);
-            let key_of = |index| self.nodes.value(index).pattern.key;
-            let list = self.tables[table].list(entry.pattern.key, key_of);
-            self.nodes.push(list, index, entry);
-        } else {
-            entry.home = Home::Overflow;
-            self.nodes.push(&mut self.overflow, index, entry);
-        }
+    #[inline(always)]
+    fn mask_of(&self, pattern: Pattern) -> Option<usize> {
+        self.masks.iter().position(|&(ignore, _)| ignore == pattern.ignore)
     }
 
-    fn table_for(&mut self, ignore: Key) -> Option<usize> {
-        if let Some(table) = self.tables.iter().position(|table| table.ignore == ignore) {
-            return Some(table);
+    #[inline(always)]
+    fn unfile(&mut self, index: u32, mask: usize, key: Key) {
+        self.table.remove(&mut self.nodes, index, key);
+        self.masks[mask].1 -= 1;
+        if self.masks[mask].1 == 0 {
+            self.masks.swap_remove(mask);
         }
-        if self.tables.len() < MAX_TABLES && !self.tables.iter().any(Table::is_empty) {
-            self.tables.push(Table::default());
-        }
-        let table = self.tables.iter().position(Table::is_empty)?;
-        self.tables[table].ignore = ignore;
-        Some(table)
-    }
-
-    #[inline]
-    pub fn remove(&mut self, index: u32) {
-        let Entry { pattern, home, .. } = self.nodes.value(index);
-        match home {
-            Home::Unfiled => return self.nodes.remove(&mut self.unfiled, index),
-            Home::Table(at) => self.tables[usize::from(at)]
-                .remove(pattern.key, index, |list| self.nodes.remove(list, index)),
-            Home::Overflow => self.nodes.remove(&mut self.overflow, index),
-        }
-        self.filed -= 1;
     }
 }

@@ -68,18 +68,18 @@ proptest! {
                             indices.remove(messages.remove(at).0);
                         }
                         (_, None) => {
-                            let index = indices.insert(()).index();
-                            posted.push(index, Pattern::new(selector));
-                            receives.push((index, selector));
+                            let number = posted.last_number();
+                            let handle = posted.push(Pattern::new(selector), number);
+                            receives.push(((number, handle), selector));
                         }
                     }
                 }
                 Step::Arrive(peer, tag) => {
                     let at = receives.iter().position(|(_, selector)| fits(selector, peer, tag));
                     let expected = at.map(|at| receives.remove(at).0);
-                    prop_assert_eq!(posted.take(Key::new(peer, tag)), expected);
-                    if let Some(index) = expected {
-                        indices.remove(index);
+                    prop_assert_eq!(posted.take(Key::new(peer, tag)).copied(), expected.map(|it| it.0));
+                    if let Some((_, handle)) = expected {
+                        prop_assert!(posted.remove(handle).is_none());
                     } else {
                         let index = indices.insert(()).index();
                         unexpected.push(index, Key::new(peer, tag));
@@ -87,9 +87,8 @@ proptest! {
                     }
                 }
                 Step::CancelReceive(at) if !receives.is_empty() => {
-                    let (index, _) = receives.remove(at % receives.len());
-                    posted.remove(index);
-                    indices.remove(index);
+                    let ((number, handle), _) = receives.remove(at % receives.len());
+                    prop_assert_eq!(posted.remove(handle).map(|entry| entry.value), Some(number));
                 }
                 Step::CancelMessage(at) if !messages.is_empty() => {
                     let (index, ..) = messages.remove(at % messages.len());
@@ -108,12 +107,33 @@ fn masks_beyond_the_tables_still_match_and_are_counted() {
     let peer = Peer::from_number(1);
     let pattern = |i: u64| Pattern::new(Selector::tag(i << 32).ignoring(i));
     for i in 0..100 {
-        posted.push(i as u32, pattern(i));
+        posted.push(pattern(i), i);
         unexpected.push(i as u32, Key::new(peer, Tag::new(i << 32)));
     }
     for i in (0..100).rev() {
-        assert_eq!(posted.take(Key::new(peer, Tag::new(i << 32))), Some(i as u32));
+        assert_eq!(posted.take(Key::new(peer, Tag::new(i << 32))), Some(&i));
         assert_eq!(unexpected.find(pattern(i)), Some(i as u32));
     }
     assert!(posted.linear_searches > 0 && unexpected.linear_searches > 0);
+}
+
+/// Filing starts and stops with the order of the traffic, which random steps seldom keep for long.
+#[test]
+fn bursts_match_rightly_as_their_order_changes() {
+    let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+    let peer = Peer::from_number(1);
+    let key = |i: u32| Key::new(peer, Tag::new(i.into()));
+    let pattern = |i: u32| Pattern::new(Selector::tag(u64::from(i)).from(peer));
+    for (count, stride) in [(500, 1), (500, 7), (3, 1), (500, 499), (500, 1), (500, 1), (20, 7)] {
+        for i in 0..count {
+            posted.push(pattern(i), i);
+            unexpected.push(i, key(i));
+        }
+        for i in (0..count).map(|at| at * stride % count) {
+            assert_eq!(posted.take(key(i)), Some(&i));
+            assert_eq!(unexpected.find(pattern(i)), Some(i));
+            unexpected.remove(i);
+        }
+        assert_eq!((posted.len(), unexpected.iter().count()), (0, 0));
+    }
 }

@@ -1,10 +1,11 @@
 //! The messages that wait for a receive.
 //!
 //! All of them stay in one list, in order of arrival. Each index covers a prefix of that list, up
-//! to its cursor, so an arrival is only an append, and a message is filed at most once per mask.
+//! to its cursor, so an arrival need only be appended, and is filed at most once per mask.
 
+use super::habit::Habit;
 use super::table::Table;
-use super::{Key, MAX_TABLES, Pattern, SHORT_SEARCH};
+use super::{Key, MANY_MASKS, Pattern, SHORT_SEARCH};
 use crate::list::{List, NONE, Nodes};
 
 #[derive(Default)]
@@ -12,9 +13,10 @@ pub struct Unexpected {
     nodes: Nodes<Entry>,
     arrivals: List,
     arrived: u64,
-    /// Those from `live` on are empty, and kept for their memory.
+    /// The one last used comes first. Those from `live` on are empty, and kept for their memory.
     indexes: Vec<Index>,
     live: usize,
+    habit: Habit,
     /// Searches that walked the list because every index was taken by another mask.
     pub linear_searches: u64,
 }
@@ -27,10 +29,39 @@ struct Entry {
 
 #[derive(Default)]
 struct Index {
+    ignore: Key,
     table: Table,
     nodes: Nodes,
     /// The oldest message that is not filed here, or [`NONE`].
     cursor: u32,
+}
+
+impl Index {
+    /// Files the messages from the cursor on.
+    fn catch_up(&mut self, messages: &Nodes<Entry>) {
+        let key_of = |index, _: &()| messages.value(index).key.without(self.ignore);
+        for (index, _) in messages.walk(std::mem::replace(&mut self.cursor, NONE)) {
+            self.nodes.cover(index);
+            self.table.insert(&mut self.nodes, index, key_of);
+        }
+    }
+
+    /// The oldest filed message whose key is this one, outside the ignored bits.
+    #[inline(always)]
+    fn look_up(&self, key: Key, messages: &Nodes<Entry>) -> Option<u32> {
+        let has_key = |index, _: &()| messages.value(index).key.without(self.ignore) == key;
+        self.nodes.find(self.table.chain(key), has_key).map(|(index, _)| index)
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, index: u32, messages: &Nodes<Entry>) {
+        let Entry { key, age } = messages.value(index);
+        if messages.get(self.cursor).is_none_or(|unfiled| age < unfiled.age) {
+            self.table.remove(&mut self.nodes, index, key.without(self.ignore));
+        } else if self.cursor == index {
+            self.cursor = messages.next(index);
+        }
+    }
 }
 
 impl Unexpected {
@@ -38,8 +69,18 @@ impl Unexpected {
     pub fn push(&mut self, index: u32, key: Key) {
         self.arrived += 1;
         self.nodes.push(&mut self.arrivals, index, Entry { key, age: self.arrived });
+        if self.live > 0 {
+            self.tell_indexes(index);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_indexes(&mut self, arrival: u32) {
         for behind in self.indexes[..self.live].iter_mut().filter(|it| it.cursor == NONE) {
-            behind.cursor = index;
+            behind.cursor = arrival;
+        }
+        if self.habit.is_scattered() {
+            self.indexes[0].catch_up(&self.nodes);
         }
     }
 
@@ -74,70 +115,66 @@ impl Unexpected {
     pub fn find(&mut self, pattern: Pattern) -> Option<u32> {
         let head = self.arrivals.head;
         if pattern.accepts(self.nodes.get(head)?.key) {
-            Some(head)
-        } else {
-            self.search(pattern.key, pattern.ignore)
+            return Some(head);
+        }
+        match self.indexes[..self.live].first() {
+            Some(index) if index.ignore == pattern.ignore && index.cursor == NONE => {
+                index.look_up(pattern.key, &self.nodes)
+            }
+            _ => self.search(pattern.key, pattern.ignore),
         }
     }
 
     #[inline(never)]
     fn search(&mut self, key: Key, ignore: Key) -> Option<u32> {
-        let pattern = Pattern { key, ignore };
-        let live = &self.indexes[..self.live];
-        let at = match live.iter().position(|index| index.table.ignore == pattern.ignore) {
-            Some(at) => at,
-            None => {
-                let accepted = |&(_, key): &(u32, Key)| pattern.accepts(key);
-                let near = self.iter().take(SHORT_SEARCH).find(accepted);
-                if near.is_some() || self.iter().nth(SHORT_SEARCH).is_none() {
-                    return near.map(|(index, _)| index);
-                }
-                let Some(at) = self.start_index(pattern.ignore) else {
-                    self.linear_searches += 1;
-                    return self.iter().find(accepted).map(|(index, _)| index);
-                };
-                at
-            }
+        let accepted = |&(_, other): &(u32, Key)| other.without(ignore) == key;
+        let near = self.iter().take(SHORT_SEARCH).find(accepted);
+        if near.is_some() || self.iter().nth(SHORT_SEARCH).is_none() {
+            return near.map(|(index, _)| index);
+        }
+        let Some(at) = self.index_for(ignore) else {
+            self.linear_searches += 1;
+            return self.iter().find(accepted).map(|(index, _)| index);
         };
-        let Index { table, nodes, cursor } = &mut self.indexes[at];
-        let key_of = |index| self.nodes.value(index).key;
-        table.oldest(pattern.key, key_of).or_else(|| {
-            loop {
-                let key = self.nodes.get(*cursor)?.key;
-                if pattern.accepts(key) {
-                    return Some(*cursor);
-                }
-                nodes.push(table.list(key, key_of), *cursor, ());
-                *cursor = self.nodes.next(*cursor);
-            }
-        })
+        self.habit.note_long_search();
+        self.indexes.swap(0, at);
+        self.indexes[0].catch_up(&self.nodes);
+        self.indexes[0].look_up(key, &self.nodes)
     }
 
-    fn start_index(&mut self, ignore: Key) -> Option<usize> {
-        let drained = self.indexes[..self.live].iter().position(|index| index.table.is_empty());
-        let at = drained.or((self.live < MAX_TABLES).then_some(self.live))?;
+    fn index_for(&mut self, ignore: Key) -> Option<usize> {
+        let live = &self.indexes[..self.live];
+        if let Some(at) = live.iter().position(|index| index.ignore == ignore) {
+            return Some(at);
+        }
+        let drained = live.iter().position(|index| index.table.is_empty());
+        let at = drained.or((self.live < MANY_MASKS).then_some(self.live))?;
         if at == self.indexes.len() {
             self.indexes.push(Index::default());
         }
         self.live = self.live.max(at + 1);
-        self.indexes[at].table.ignore = ignore;
+        self.indexes[at].ignore = ignore;
         self.indexes[at].cursor = self.arrivals.head;
         Some(at)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, index: u32) {
-        let Entry { key, age } = self.nodes.value(index);
-        for Index { table, nodes, cursor } in &mut self.indexes[..self.live] {
-            if *cursor == index {
-                *cursor = self.nodes.next(index);
-            } else if self.nodes.get(*cursor).is_none_or(|unfiled| age < unfiled.age) {
-                table.remove(key, index, |list| nodes.remove(list, index));
-            }
+        if self.live > 0 {
+            return self.remove_indexed(index);
+        }
+        self.nodes.remove(&mut self.arrivals, index);
+    }
+
+    #[inline(never)]
+    fn remove_indexed(&mut self, index: u32) {
+        self.habit.note_match(self.nodes.value(index).age);
+        for each in &mut self.indexes[..self.live] {
+            each.remove(index, &self.nodes);
         }
         self.nodes.remove(&mut self.arrivals, index);
         if self.arrivals.is_empty() {
-            self.live = 0;
+            self.live = self.habit.is_scattered().into();
         }
     }
 }
