@@ -37,6 +37,8 @@ object=$output/$id/component.o
 read -ra flags <<<"${CFLAGS:--O2 -g}"
 # Open MPI's headers use a 16-byte compare-and-swap.
 [[ $(uname -m) == x86_64 ]] && flags+=(-mcx16)
+# Vectors only lengthen the paths of short messages here.
+flags+=(-fno-tree-vectorize)
 "${CC:-cc}" -std=gnu11 "${flags[@]}" -Wall -Wextra -Werror -fPIC -fvisibility=hidden \
     -DNDEBUG -DBUILT_FOR="\"$id\"" "${includes[@]}" -r "$sources"/*.c -o "$object"
 # Weak, so that an Open MPI which lacks some of these still loads the component and hears it refuse.

@@ -38,6 +38,9 @@ struct operation {
     _Atomic uint8_t ending;
     /* Whether request_ended is to hear of its end. */
     bool in_request;
+    /* That request's own fields, which request.h explains. Here they share this cache line. */
+    bool encumbered;
+    int32_t holders;
 };
 
 /* An id that names nothing. */
@@ -60,6 +63,8 @@ void engine_send(struct label label, struct data data, struct opal_convertor_t *
 bool engine_copy(struct data data, struct opal_convertor_t *convertor, void *into);
 void engine_receive(struct label label, struct data data, struct opal_convertor_t *convertor,
                     struct operation *operation);
+/* The same, faster, with no wildcard and no convertor. It returns 0, for its caller to pass on. */
+int engine_receive_exact(struct label label, struct data data, struct operation *operation);
 void engine_receive_claimed(uint64_t claim, struct data data, struct opal_convertor_t *convertor,
                             struct operation *operation);
 /* Ends the operation now, or not at all. With `claim`, it takes the message out of matching. */
@@ -67,7 +72,7 @@ void engine_probe(struct label label, uint64_t *claim, struct operation *operati
 /* Progress then ends the operation, cancelled or not. It may have ended already. */
 void engine_cancel(struct operation *operation);
 
-/* Polls once, and returns how many operations ended. It yields if the core is crowded. */
+/* Polls once, and returns 0 if no operation ended. It yields if the core is crowded. */
 int engine_progress(void);
 bool engine_is_crowded(void);
 /* Polls for a short while, and says whether the operation, which is in no request, has ended. */
@@ -75,11 +80,13 @@ bool engine_await(struct operation *operation);
 
 void engine_log_error(const char *message);
 
-/* What the Rust half calls. Only the convertor's three run under the engine's lock. */
+/* What the Rust half calls. Only request_ended is sure to run outside the engine's lock. */
 
 size_t convertor_pack(struct opal_convertor_t *convertor, void *into, size_t room);
 void convertor_unpack(struct opal_convertor_t *convertor, const void *from, size_t length);
 /* The next contiguous bytes, or none at the end. */
 struct data convertor_next_run(struct opal_convertor_t *convertor);
 void request_ended(struct operation *operation);
+/* Ends a request's operation well, unless that could run code of Open MPI's, and says whether it did. */
+bool request_end_quietly(struct operation *operation, int tag, int rank, size_t length);
 _Noreturn void component_abort(void);

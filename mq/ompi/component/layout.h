@@ -19,11 +19,15 @@ ALWAYS_INLINE struct data data_of(struct layout layout) {
                          layout.count * type->size};
 }
 
-ALWAYS_INLINE bool is_contiguous(struct layout layout) {
-    const opal_datatype_t *type = &layout.type->super;
+/* Whether any number of elements are contiguous. */
+ALWAYS_INLINE bool is_dense(const ompi_datatype_t *type) {
     unsigned dense = OPAL_DATATYPE_FLAG_CONTIGUOUS | OPAL_DATATYPE_FLAG_NO_GAPS;
-    return OPAL_LIKELY((type->flags & dense) == dense) || data_of(layout).length == 0 ||
-           (layout.count == 1 && type->flags & OPAL_DATATYPE_FLAG_CONTIGUOUS);
+    return (type->super.flags & dense) == dense;
+}
+
+ALWAYS_INLINE bool is_contiguous(struct layout layout) {
+    return OPAL_LIKELY(is_dense(layout.type)) || data_of(layout).length == 0 ||
+           (layout.count == 1 && layout.type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS);
 }
 
 opal_convertor_t *convertor_create(const void *base, size_t count, ompi_datatype_t *type,

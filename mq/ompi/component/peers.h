@@ -44,3 +44,7 @@ ALWAYS_INLINE struct label label_from(ompi_communicator_t *comm, int rank, int t
     uint32_t peer = rank == MPI_ANY_SOURCE ? NO_PEER : peer_of(comm, rank);
     return (struct label){tag, rank, comm->c_contextid, peer};
 }
+
+ALWAYS_INLINE struct label label_from_known(ompi_communicator_t *comm, int rank, int tag) {
+    return (struct label){tag, rank, comm->c_contextid, known_peer(comm, rank)};
+}

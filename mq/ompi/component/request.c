@@ -36,30 +36,39 @@ void requests_close(void) {
     OBJ_DESTRUCT(&pool.lock);
 }
 
-static NEVER_INLINE void forget_persistence(struct request *request) {
-    OBJ_RELEASE(request->layout.type);
-    request->base.req_persistent = false;
+ALWAYS_INLINE void put_in_pool(struct request *request) {
+    request->base.req_complete_cb = NULL;
+    request->base.req_complete_cb_data = pool.free;
+    pool.free = request;
 }
 
-ALWAYS_INLINE void let_go(struct request *request) {
-    if (OPAL_THREAD_ADD_FETCH32(&request->holders, -1) > 0)
-        return;
+static NEVER_INLINE int let_go(struct request *request) {
+    if (OPAL_THREAD_ADD_FETCH32(&request->operation.holders, -1) > 0)
+        return OMPI_SUCCESS;
     ompi_communicator_t *comm = request->base.req_mpi_object.comm;
     OMPI_REQUEST_FINI(&request->base);
-    if (OPAL_UNLIKELY(request->base.req_persistent))
-        forget_persistence(request);
-    request->base.req_complete_cb = NULL;
-    OPAL_THREAD_LOCK(&pool.lock);
-    request->next_free = pool.free;
-    pool.free = request;
-    OPAL_THREAD_UNLOCK(&pool.lock);
+    if (request->base.req_persistent) {
+        OBJ_RELEASE(request->layout.type);
+        request->base.req_persistent = false;
+    }
+    OPAL_THREAD_SCOPED_LOCK(&pool.lock, put_in_pool(request));
     OBJ_RELEASE(comm);
+    return OMPI_SUCCESS;
 }
 
 static int request_free(ompi_request_t **handle) {
     struct request *request = (struct request *)*handle;
     *handle = MPI_REQUEST_NULL;
-    let_go(request);
+    opal_object_t *comm = (opal_object_t *)request->base.req_mpi_object.comm;
+    int32_t references = comm->obj_reference_count;
+    if (OPAL_UNLIKELY(opal_using_threads() || request->operation.holders > 1 || references == 1 ||
+                      request->base.req_persistent ||
+                      request->base.req_f_to_c_index != MPI_UNDEFINED))
+        return let_go(request);
+    /* What let_go would do, with no call. */
+    comm->obj_reference_count = references - 1;
+    request->base.req_state = OMPI_REQUEST_INVALID;
+    put_in_pool(request);
     return OMPI_SUCCESS;
 }
 
@@ -84,8 +93,7 @@ struct request *pool_grow(void) {
         request->base.req_cancel = request_cancel;
         request->operation.id = NO_ID;
         request->operation.in_request = true;
-        request->next_free = pool.free;
-        pool.free = request;
+        put_in_pool(request);
     }
     return pool.free;
 }
@@ -119,7 +127,7 @@ void request_watch(struct request *request) {
     /* A callback means a standing receive of Open MPI's own, which never looks for errors. */
     if (request->base.req_complete_cb)
         return;
-    request->watched = request->encumbered = true;
+    request->watched = request->operation.encumbered = true;
     OPAL_THREAD_SCOPED_LOCK(&watched_lock, opal_list_append(&watched, &request->base.super.super));
 }
 
@@ -136,7 +144,7 @@ void requests_fail_orphans(void) {
     OPAL_THREAD_UNLOCK(&watched_lock);
 }
 
-static NEVER_INLINE void disencumber(struct request *request) {
+static void disencumber(struct request *request) {
     if (request->watched)
         OPAL_THREAD_SCOPED_LOCK(&watched_lock,
                                 opal_list_remove_item(&watched, &request->base.super.super));
@@ -146,20 +154,39 @@ static NEVER_INLINE void disencumber(struct request *request) {
         mca_pml_base_bsend_request_free(request->buffered);
     convertor_release(request->convertor);
     request->convertor = request->buffered = NULL;
-    request->watched = request->orphaned = request->encumbered = false;
+    request->watched = request->orphaned = request->operation.encumbered = false;
 }
 
-ALWAYS_INLINE void complete(struct request *request, int error) {
+static void complete(struct request *request, int error) {
     request->base.req_status.MPI_ERROR = error;
     ompi_request_complete(&request->base, true);
     let_go(request);
 }
 
+ALWAYS_INLINE struct request *request_of(struct operation *operation) {
+    return (void *)((char *)operation - offsetof(struct request, operation));
+}
+
 void request_ended(struct operation *operation) {
-    struct request *request = (void *)((char *)operation - offsetof(struct request, operation));
-    if (OPAL_UNLIKELY(request->encumbered))
+    struct request *request = request_of(operation);
+    if (operation->encumbered)
         disencumber(request);
     complete(request, operation_status(operation, &request->base.req_status));
+}
+
+bool request_end_quietly(struct operation *operation, int tag, int rank, size_t length) {
+    ompi_request_t *base = &request_of(operation)->base;
+    if (OPAL_UNLIKELY(opal_using_threads() || operation->encumbered || operation->holders == 1 ||
+                      base->req_complete_cb))
+        return false;
+    operation->holders = 1;
+    base->req_status = (ompi_status_public_t){.MPI_SOURCE = rank, .MPI_TAG = tag, ._ucount = length};
+    ompi_wait_sync_t *waiter = (void *)base->req_complete;
+    base->req_complete = REQUEST_COMPLETED;
+    /* All that wait_sync_update does where there are no threads. */
+    if (waiter != REQUEST_PENDING)
+        waiter->count--;
+    return true;
 }
 
 void request_settle(struct request *request, int error) {

@@ -33,7 +33,7 @@ static int send_buffered(struct layout layout, struct label label, ompi_communic
     }
     if (copy) {
         request->buffered = copy;
-        request->encumbered = true;
+        request->operation.encumbered = true;
     }
     request_activate(request);
     engine_send(label, (struct data){copy, length}, NULL, &request->operation, false);

@@ -27,10 +27,10 @@ impl Label {
         Tag::wide(join(self.rank, self.tag), self.communicator)
     }
 
-    /// Whether it has no wildcard.
+    /// [`Label::selector`], for a label that has no wildcard.
     #[inline(always)]
-    pub fn is_exact(self) -> bool {
-        self.tag != ANY && self.rank != ANY
+    pub fn exact_selector(self) -> Selector {
+        Selector::tag(self.tag()).from(self.peer())
     }
 
     #[inline(always)]

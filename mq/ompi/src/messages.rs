@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use halyard::raw::{Engine, MatchedQueue, RequestId, SendMode, Shared};
+use halyard::raw::{Engine, MatchedQueue, RequestId, SendMode, Shared, Started};
 use halyard::{Claim, Result};
 
 use crate::data::{Convertor, Data};
@@ -14,21 +14,45 @@ use crate::process::{report, with_engine};
 /// Polls that a blocking call makes before the rest of Open MPI gets a turn.
 const POLLS_PER_TURN: u32 = 32;
 
-/// Takes the oldest completion, and records it in its operation.
+/// Ends and counts completed operations, up to the first that must be announced after unlocking.
 #[inline(always)]
-fn next_ended(engine: &mut Engine) -> Option<Ended> {
-    // SAFETY: every context given to the engine is an operation's, which it completes once.
-    engine.read_completion(|completion| unsafe { Ended::record(completion) })
+fn next_ended(engine: &mut Engine, count: &mut c_int) -> Option<Ended> {
+    loop {
+        // SAFETY: every context given to the engine is an operation's, which it completes once.
+        let ended = engine.read_completion(
+            #[inline(always)]
+            |completion| unsafe { Ended::record(completion) },
+        )?;
+        *count += 1;
+        if ended.is_some() {
+            return ended;
+        }
+    }
 }
 
-/// Ends `first`, and the operation of each completion behind it. Says how many there were.
-#[inline(always)]
-fn complete_all(shared: &Shared, first: Option<Ended>) -> c_int {
-    let (mut next, mut count) = (first, 0);
+/// Announces `first`, and ends the operation of each completion behind it.
+#[inline(never)]
+fn announce_all(shared: &Shared, first: Ended) {
+    let mut next = Some(first);
     while let Some(ended) = next {
         ended.announce();
-        count += 1;
-        next = next_ended(&mut shared.lock());
+        next = next_ended(&mut shared.lock(), &mut 0);
+    }
+}
+
+/// Polls once, and returns 0 if no operation ended.
+#[inline(always)]
+fn poll(shared: &Shared) -> c_int {
+    let mut count = 0;
+    let found = shared.poll(
+        #[inline(always)]
+        |engine| {
+            let first = next_ended(engine, &mut count);
+            (count > 0).then_some(first)
+        },
+    );
+    if let Some(Some(first)) = found {
+        announce_all(shared, first);
     }
     count
 }
@@ -48,9 +72,9 @@ unsafe fn start(operation: Pending, post: impl FnOnce(&mut Engine) -> Result<Opt
                 match post(&mut engine) {
                     Ok(Some(request)) => {
                         *operation.id() = request.0;
-                        let first = next_ended(&mut engine);
+                        let first = next_ended(&mut engine, &mut 0);
                         drop(engine);
-                        complete_all(shared, first);
+                        first.into_iter().for_each(|first| announce_all(shared, first));
                     }
                     ended => {
                         drop(engine);
@@ -107,6 +131,7 @@ unsafe extern "C" fn engine_copy(
 }
 
 #[unsafe(no_mangle)]
+#[inline(never)]
 unsafe extern "C" fn engine_receive(
     label: Label,
     data: Data,
@@ -115,39 +140,35 @@ unsafe extern "C" fn engine_receive(
 ) {
     // SAFETY: the header's contract.
     unsafe {
-        // Apart, so that the masks of the usual receive are constants.
-        if convertor.is_none() && label.is_exact() {
-            receive(label, data, None, operation);
-        } else {
-            receive_any(label, data, convertor, operation);
-        }
+        start(operation, |engine| {
+            engine.receive(label.selector(), data.buffer(convertor), operation.context()).map(Some)
+        });
     }
 }
 
-/// # Safety
-/// As for `engine_receive`.
-#[inline(never)]
-unsafe fn receive_any(label: Label, data: Data, convertor: Option<Convertor>, operation: Pending) {
-    // SAFETY: the caller's promise.
-    unsafe { receive(label, data, convertor, operation) }
-}
-
-/// # Safety
-/// As for `engine_receive`.
-#[inline(always)]
-unsafe fn receive(label: Label, data: Data, convertor: Option<Convertor>, operation: Pending) {
-    // SAFETY: the caller's promise.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn engine_receive_exact(label: Label, data: Data, operation: Pending) -> c_int {
+    // SAFETY: the header's contract. While the lock is held, no other thread can end the operation.
     unsafe {
-        start(
-            operation,
-            #[inline(always)]
-            |engine| {
-                engine
-                    .receive(label.selector(), data.buffer(convertor), operation.context())
-                    .map(Some)
-            },
-        );
+        with_engine(|shared| {
+            let (mut engine, selector) = (shared.lock(), label.exact_selector());
+            match engine.receive_at_once(selector, data.span(), operation.context()) {
+                Some(Started::Waiting(request)) => *operation.id() = request.0,
+                Some(Started::Received(envelope)) => {
+                    drop(engine);
+                    if !operation.end_quietly(&envelope) {
+                        operation.describe(&envelope);
+                        operation.end(Ending::Done);
+                    }
+                }
+                None => {
+                    drop(engine);
+                    engine_receive(label, data, None, operation);
+                }
+            }
+        });
     }
+    0
 }
 
 #[unsafe(no_mangle)]
@@ -202,7 +223,7 @@ unsafe extern "C" fn engine_cancel(operation: Pending) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn engine_progress() -> c_int {
     // SAFETY: the header's contract.
-    unsafe { with_engine(|shared| complete_all(shared, shared.poll(next_ended))) }
+    unsafe { with_engine(poll) }
 }
 
 #[unsafe(no_mangle)]
@@ -211,7 +232,7 @@ unsafe extern "C" fn engine_await(operation: Pending) -> bool {
     unsafe {
         with_engine(|shared| {
             (0..POLLS_PER_TURN).any(|_| {
-                complete_all(shared, shared.poll(next_ended));
+                poll(shared);
                 operation.has_ended()
             })
         })

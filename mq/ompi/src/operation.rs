@@ -1,7 +1,7 @@
 //! The record through which the C half hears how a send, receive or probe ended.
 //!
-//! Invariant: the engine's lock is not held when an operation ends, since Open MPI's completion
-//! callbacks post new ones.
+//! Invariant: the engine's lock is not held when a completion callback of Open MPI's runs, since
+//! those post new operations.
 
 use std::ptr;
 use std::sync::atomic::AtomicU8;
@@ -15,6 +15,7 @@ use crate::process::report;
 
 unsafe extern "C" {
     fn request_ended(operation: *mut Operation);
+    fn request_end_quietly(operation: *mut Operation, tag: i32, rank: i32, length: usize) -> bool;
 }
 
 #[derive(Clone, Copy)]
@@ -75,6 +76,24 @@ impl Pending {
         }
     }
 
+    /// Ends it well if that is safe under the engine's lock, and says whether it did.
+    ///
+    /// # Safety
+    /// The operation has not ended.
+    #[inline(always)]
+    pub unsafe fn end_quietly(self, envelope: &Envelope) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if (*self.0).in_request {
+                let [tag, rank] = split(envelope.tag);
+                return request_end_quietly(self.0, tag, rank, envelope.length);
+            }
+            self.describe(envelope);
+            (*self.0).ending.store(Ending::Done as u8, Release);
+            true
+        }
+    }
+
     /// # Safety
     /// The operation has not ended.
     #[cold]
@@ -103,18 +122,21 @@ impl Pending {
 pub struct Ended(Pending, Ending);
 
 impl Ended {
+    /// `None` if its owner knows already.
+    ///
     /// # Safety
     /// The completion's context came from [`Pending::context`], and is recorded once.
     #[inline(always)]
-    pub unsafe fn record(completion: &Completion) -> Self {
+    pub unsafe fn record(completion: &Completion) -> Option<Self> {
         let pending = Pending(ptr::with_exposed_provenance_mut(completion.context as usize));
         // SAFETY: the caller's promise.
         unsafe {
-            pending.describe(&completion.envelope);
-            match &completion.outcome {
-                Outcome::Done => Self(pending, Ending::Done),
-                other => Self(pending, unusual(other, &mut (*pending.0).length)),
+            let done = matches!(completion.outcome, Outcome::Done);
+            if done && pending.end_quietly(&completion.envelope) {
+                return None;
             }
+            pending.describe(&completion.envelope);
+            Some(Self(pending, ending_of(&completion.outcome, &mut (*pending.0).length)))
         }
     }
 
@@ -126,19 +148,18 @@ impl Ended {
     }
 }
 
-#[cold]
-fn unusual(outcome: &Outcome, length: &mut usize) -> Ending {
-    *length = 0;
-    match outcome {
-        Outcome::Truncated { received } => {
-            *length = *received;
-            Ending::Truncated
-        }
-        Outcome::Cancelled => Ending::Cancelled,
+/// Cuts `length` down to what was received.
+fn ending_of(outcome: &Outcome, length: &mut usize) -> Ending {
+    let (ending, received) = match outcome {
+        Outcome::Done => return Ending::Done,
+        Outcome::Truncated { received } => (Ending::Truncated, *received),
+        Outcome::Cancelled => (Ending::Cancelled, 0),
         Outcome::Failed(error) => {
             report(error);
-            Ending::Failed
+            (Ending::Failed, 0)
         }
-        _ => Ending::Failed,
-    }
+        _ => (Ending::Failed, 0),
+    };
+    *length = received;
+    ending
 }

@@ -3,7 +3,6 @@
 use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 use std::sync::{Mutex, PoisonError};
 
@@ -27,7 +26,17 @@ static ENGINE: Place = Place(UnsafeCell::new(MaybeUninit::uninit()));
 /// Runs `call`. After a panic no request can be trusted to end, so the job is aborted.
 #[inline(always)]
 fn guard<R>(call: impl FnOnce() -> R) -> R {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| component_abort())
+    // Not `catch_unwind`, whose closure the compiler may keep out of line.
+    struct Unwinding;
+    impl Drop for Unwinding {
+        fn drop(&mut self) {
+            component_abort()
+        }
+    }
+    let unwinding = Unwinding;
+    let result = call();
+    std::mem::forget(unwinding);
+    result
 }
 
 /// # Safety
