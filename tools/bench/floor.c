@@ -3,7 +3,9 @@
  *
  *     latency:    one-line, two-lines    a flag handed back and forth
  *     bandwidth:  attach                 cross-memory attach from both ends at once
- *                 ring, streaming-ring   two pipelined copies, with cached or streaming stores
+ *     either:     ring                   two pipelined copies by the C library
+ *                 streaming-ring         the first by streaming stores
+ *                 string-ring            both by `rep movsb`
  */
 #define _GNU_SOURCE
 #include <signal.h>
@@ -28,12 +30,27 @@ struct counter {
     _Alignas(2 * LINE) _Atomic uint64_t value;
 };
 
+struct ring {
+    struct counter filled, drained;
+    _Alignas(4096) unsigned char chunks[CHUNKS][CHUNK];
+};
+
 static struct {
-    struct counter met[2], agreed, flags[2], filled, drained;
+    struct counter met[2], agreed, flags[2];
     pid_t processes[2];
     struct messages messages[2];
-    _Alignas(4096) unsigned char ring[CHUNKS][CHUNK];
+    /* By sender. */
+    struct ring rings[2];
 } *shared;
+
+typedef void copier(unsigned char *to, const unsigned char *from, size_t length);
+
+static const struct method {
+    const char *name;
+    double (*latency)(const struct messages *, long);
+    void (*transfer)(const struct messages *);
+    copier *fill, *drain;
+} *method;
 
 static int rank;
 
@@ -131,45 +148,62 @@ static void copy_streaming(unsigned char *to, const unsigned char *from, size_t 
 #endif
 }
 
-static void pipeline(const struct messages *messages, bool streaming) {
-    static uint64_t chunks;
-    for (int slot = 0; slot < messages->window; slot++) {
-        for (size_t at = 0; at < messages->size; at += CHUNK) {
-            size_t length = messages->size - at < CHUNK ? messages->size - at : CHUNK;
-            unsigned char *chunk = shared->ring[chunks++ % CHUNKS];
-            if (rank == 1) {
-                await(&shared->filled, chunks);
-                memcpy(incoming(messages, slot) + at, chunk, length);
-                publish(&shared->drained, chunks);
-                continue;
-            }
-            await(&shared->drained, chunks < CHUNKS ? 0 : chunks - CHUNKS);
-            if (streaming)
-                copy_streaming(chunk, outgoing(messages, slot) + at, length);
-            else
-                memcpy(chunk, outgoing(messages, slot) + at, length);
-            publish(&shared->filled, chunks);
-        }
+static void copy_plain(unsigned char *to, const unsigned char *from, size_t length) {
+    memcpy(to, from, length);
+}
+
+static void copy_string(unsigned char *to, const unsigned char *from, size_t length) {
+#ifdef __x86_64__
+    __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
+#else
+    memcpy(to, from, length);
+#endif
+}
+
+static void ring_send(const unsigned char *message, size_t size) {
+    static uint64_t filled;
+    struct ring *ring = &shared->rings[rank];
+    for (size_t at = 0; at < size; at += CHUNK) {
+        await(&ring->drained, filled < CHUNKS ? 0 : filled + 1 - CHUNKS);
+        method->fill(ring->chunks[filled % CHUNKS], message + at,
+                     size - at < CHUNK ? size - at : CHUNK);
+        publish(&ring->filled, ++filled);
+    }
+}
+
+static void ring_receive(unsigned char *message, size_t size) {
+    static uint64_t drained;
+    struct ring *ring = &shared->rings[1 - rank];
+    for (size_t at = 0; at < size; at += CHUNK) {
+        await(&ring->filled, drained + 1);
+        method->drain(message + at, ring->chunks[drained % CHUNKS],
+                      size - at < CHUNK ? size - at : CHUNK);
+        publish(&ring->drained, ++drained);
     }
 }
 
 static void ring_window(const struct messages *messages) {
-    pipeline(messages, false);
+    for (int slot = 0; slot < messages->window; slot++) {
+        if (rank == 0)
+            ring_send(outgoing(messages, slot), messages->size);
+        else
+            ring_receive(incoming(messages, slot), messages->size);
+    }
 }
 
-static void streaming_window(const struct messages *messages) {
-    pipeline(messages, true);
+static double ring_latency(const struct messages *messages, long count) {
+    return relay(messages, count, rank, ring_send, ring_receive);
 }
 
-static const struct method {
-    const char *name;
-    double (*latency)(const struct messages *, long);
-    void (*transfer)(const struct messages *);
-} methods[] = {
-    {"one-line", one_line, NULL},  {"two-lines", two_lines, NULL},
-    {"attach", NULL, attach_window}, {"ring", NULL, ring_window},
-    {"streaming-ring", NULL, streaming_window}, {0},
-}, *method = methods;
+static const struct method methods[] = {
+    {"one-line", one_line, NULL, NULL, NULL},
+    {"two-lines", two_lines, NULL, NULL, NULL},
+    {"attach", NULL, attach_window, NULL, NULL},
+    {"ring", ring_latency, ring_window, copy_plain, copy_plain},
+    {"streaming-ring", ring_latency, ring_window, copy_streaming, copy_plain},
+    {"string-ring", ring_latency, ring_window, copy_string, copy_string},
+    {0},
+};
 
 static double bandwidth(const struct messages *messages, long count) {
     return one_way(messages, count, method->transfer);
@@ -183,13 +217,16 @@ static void child_ended(int signal, siginfo_t *ending, void *context) {
 }
 
 int main(int argc, char **argv) {
+    method = methods;
     while (argc > 1 && method->name && strcmp(method->name, argv[1]) != 0)
         method++;
     if (argc < 2 || !method->name)
         fail("no such method");
-    struct pattern patterns[2] = {{"latency", method->latency, 0, 0}};
+    struct pattern patterns[3] = {0}, *next = patterns;
+    if (method->latency)
+        *next++ = (struct pattern){"latency", method->latency, !!method->fill, method->fill ? 3 : 0};
     if (method->transfer)
-        patterns[0] = (struct pattern){"bandwidth", bandwidth, WINDOW, 2};
+        *next++ = (struct pattern){"bandwidth", bandwidth, WINDOW, 2};
 
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     struct sigaction watch = {.sa_sigaction = child_ended,

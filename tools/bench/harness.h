@@ -86,4 +86,28 @@ static inline void consume_window(const struct messages *messages, long lap) {
         consume(messages, incoming(messages, slot), lap * messages->window + slot);
 }
 
+/* Half a round trip. Each rank sends on the bytes that it has just received and read. */
+static inline double relay(const struct messages *messages, long count, int rank,
+                           void (*send)(const unsigned char *, size_t),
+                           void (*receive)(unsigned char *, size_t)) {
+    unsigned char *held = outgoing(messages, 0), *spare = incoming(messages, 0);
+    double start = now();
+    for (long lap = 0; lap < count; lap++) {
+        if (rank == 0) {
+            stamp(messages, held, lap);
+            send(held, messages->size);
+        }
+        receive(spare, messages->size);
+        consume(messages, spare, lap);
+        if (rank == 0) {
+            unsigned char *received = spare;
+            spare = held;
+            held = received;
+        } else {
+            send(spare, messages->size);
+        }
+    }
+    return (now() - start) / (2 * count);
+}
+
 #endif

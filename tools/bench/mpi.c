@@ -31,27 +31,16 @@ static void wait_for(int count, MPI_Request *requests) {
     MPI_Waitall(count, requests, no_statuses);
 }
 
-/* Half a round trip. Each rank sends on the bytes that it has just received and read. */
+static void send_data(const unsigned char *message, size_t size) {
+    MPI_Send(message, (int)size, MPI_BYTE, other, DATA, MPI_COMM_WORLD);
+}
+
+static void receive_data(unsigned char *message, size_t size) {
+    MPI_Recv(message, (int)size, MPI_BYTE, other, DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
 static double latency(const struct messages *messages, long count) {
-    unsigned char *held = outgoing(messages, 0), *spare = incoming(messages, 0);
-    int size = (int)messages->size;
-    double start = now();
-    for (long lap = 0; lap < count; lap++) {
-        if (rank == 0) {
-            stamp(messages, held, lap);
-            MPI_Send(held, size, MPI_BYTE, other, DATA, MPI_COMM_WORLD);
-        }
-        MPI_Recv(spare, size, MPI_BYTE, other, DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        consume(messages, spare, lap);
-        if (rank == 0) {
-            unsigned char *received = spare;
-            spare = held;
-            held = received;
-        } else {
-            MPI_Send(spare, size, MPI_BYTE, other, DATA, MPI_COMM_WORLD);
-        }
-    }
-    return (now() - start) / (2 * count);
+    return relay(messages, count, rank, send_data, receive_data);
 }
 
 static void start_sends(const struct messages *messages, long lap, MPI_Request *requests) {

@@ -16,21 +16,16 @@ static void take(uint64_t tag, void *bytes, size_t size) {
     OK(psm2_mq_wait(&request, NULL));
 }
 
-static double ping_pong(const struct messages *messages, long laps) {
-    unsigned char *buffers[2] = {outgoing(messages, 0), incoming(messages, 0)};
-    double start = now();
-    for (long lap = 0; lap < laps; lap++) {
-        unsigned char *arriving = buffers[rank || lap % 2 == 0], *leaving = buffers[lap % 2];
-        if (rank == 0) {
-            stamp(messages, leaving, lap);
-            give(DATA, leaving, messages->size);
-        }
-        take(DATA, arriving, messages->size);
-        consume(messages, arriving, lap);
-        if (rank == 1)
-            give(DATA, arriving, messages->size);
-    }
-    return (now() - start) / laps / 2;
+static void give_data(const unsigned char *message, size_t size) {
+    give(DATA, message, size);
+}
+
+static void take_data(unsigned char *message, size_t size) {
+    take(DATA, message, size);
+}
+
+static double latency(const struct messages *messages, long laps) {
+    return relay(messages, laps, rank, give_data, take_data);
 }
 
 static double stream(const struct messages *messages, long laps) {
@@ -67,7 +62,7 @@ static long share_first(long value) {
 
 int main(int argc, char **argv) {
     static const struct pattern patterns[] = {
-        {"latency", ping_pong, 1, 3}, {"rate", stream, WINDOW, 2}, {"bandwidth", stream, WINDOW, 2}, {0}};
+        {"latency", latency, 1, 3}, {"rate", stream, WINDOW, 2}, {"bandwidth", stream, WINDOW, 2}, {0}};
     start_pair();
     harness_main(&(struct program){.rank = rank, .patterns = patterns, .agree = share_first}, argc, argv);
     return end_pair();

@@ -11,7 +11,8 @@ const M: usize = 1 << 20;
 /// The five peers. Some appear twice, since no one setting is their best at every size.
 pub const PEERS: &[&str] =
     &["vader", "sm", "sm-copy", "ucx", "ucx-copy", "mpich", "mpich-copy", "intel"];
-const COPIES: &[&str] = &["bare-attach", "bare-ring", "bare-streaming"];
+const COPIES: &[&str] = &["bare-attach", "bare-ring", "bare-streaming", "bare-string"];
+const RINGS: &[&str] = COPIES.split_at(1).1;
 
 #[rustfmt::skip]
 pub fn groups() -> Vec<Group> {
@@ -33,6 +34,7 @@ pub fn groups() -> Vec<Group> {
             lead(case("latency", K), 1.1),
             lead(case("latency", 16 * K), 1.1),
             lead(case("latency", M), 1.3),
+            Figure::new("pml", case("latency", M), RINGS, 0.9),
             lead(case("rate", 8), 1.6),
             lead(case("bandwidth", 64 * K), 1.2).or(COPIES, 0.9),
             lead(case("bandwidth", 4 * M), 1.3).or(COPIES, 0.9),

@@ -61,6 +61,7 @@ pub fn all() -> Vec<Stack> {
         floor("bare-attach", "bare attach from both ends", |_| bare("attach")),
         floor("bare-ring", "bare ring", |_| bare("ring")),
         floor("bare-streaming", "bare ring, streaming stores", |_| bare("streaming-ring")),
+        floor("bare-string", "bare ring, rep movsb", |_| bare("string-ring")),
 
         netpipe("netpipe-pml", "NetPIPE, Halyard pml", OpenMpi4, Pml),
         netpipe("netpipe-vader", "Open MPI 4.1 vader", OpenMpi4, Stock).with(VADER),

@@ -11,6 +11,7 @@ use super::Test;
 use super::pair::Pair;
 
 const LINE: usize = 64;
+const STAMP: usize = size_of::<u64>();
 /// Messages in flight, where [`WINDOW_BYTES`] holds that many.
 const WINDOW: usize = 64;
 const WINDOW_BYTES: usize = 64 << 20;
@@ -34,7 +35,7 @@ pub fn window_for(size: usize) -> usize {
     (WINDOW_BYTES / size).clamp(1, WINDOW)
 }
 
-/// Messages of one size. They differ only in their first byte, which numbers them.
+/// Messages of one size. They differ only in their stamp.
 struct Payload {
     model: Vec<u8>,
     line_sum: u64,
@@ -49,7 +50,8 @@ impl Payload {
     /// Reads a word of each cache line but the first.
     #[inline]
     fn sum_lines(message: &[u8]) -> u64 {
-        let words = message.chunks(LINE).skip(1).filter_map(|line| line.first_chunk());
+        let rest = message.get(LINE..).unwrap_or_default();
+        let words = rest.chunks(LINE).filter_map(|line| line.first_chunk());
         words.fold(0, |sum, word| sum.wrapping_add(u64::from_ne_bytes(*word)))
     }
 
@@ -57,24 +59,41 @@ impl Payload {
     #[inline]
     fn consume(&self, message: &[u8], number: u64) -> Result<()> {
         let whole = message.len() == self.model.len() && Self::sum_lines(message) == self.line_sum;
-        ensure!(whole && message[0] == number as u8, "a message arrived with the wrong bytes");
+        let numbered = match message.first_chunk() {
+            Some(word) => u64::from_le_bytes(*word) == number,
+            None => message.first() == Some(&(number as u8)),
+        };
+        ensure!(whole && numbered, "a message arrived with the wrong bytes");
         Ok(())
     }
 
     /// Checks every byte, outside the timing.
     fn verify(&self, message: &[u8]) -> Result<()> {
-        ensure!(message[1..] == self.model[1..], "a message's body has the wrong bytes");
+        let skip = if message.len() < STAMP { 1 } else { STAMP };
+        ensure!(message[skip..] == self.model[skip..], "a message's body has the wrong bytes");
         Ok(())
     }
 }
 
-#[inline]
-pub fn finish(pair: &Pair, request: Request) -> Result<Completed> {
-    let completed = pair.endpoint.wait(request, Deadline::NEVER)?;
-    match &completed.outcome {
-        Outcome::Done => Ok(completed),
-        Outcome::Failed(error) => Err(error.clone().into()),
-        outcome => bail!("an operation ended as {outcome:?}"),
+/// Waits for an operation to end well, and returns its buffer and its message's length.
+#[inline(always)]
+pub fn finish(pair: &Pair, request: Request) -> Result<(Vec<u8>, usize)> {
+    let Completed { outcome, buffer, envelope, .. } =
+        pair.endpoint.wait(request, Deadline::NEVER)?;
+    match outcome {
+        Outcome::Done => Ok((buffer, envelope.length)),
+        Outcome::Failed(error) => Err(error.into()),
+        Outcome::Truncated { .. } => bail!("a message was longer than its buffer"),
+        _ => bail!("an operation was cancelled"),
+    }
+}
+
+/// Numbers a message. A narrower store would stall the copy that follows it.
+#[inline(always)]
+fn stamp(message: &mut [u8], number: u64) {
+    match message.first_chunk_mut::<STAMP>() {
+        Some(word) => *word = number.to_le_bytes(),
+        None => message[0] = number as u8,
     }
 }
 
@@ -86,7 +105,7 @@ fn latency(pair: &Pair, payload: &Payload, budget: Duration) -> Result<f64> {
         let start = Instant::now();
         for lap in 0..count {
             if pair.leads {
-                held[0] = lap as u8;
+                stamp(&mut held, lap);
                 endpoint.send(pair.other, DATA, &held)?;
             }
             let length = endpoint.receive(selector, &mut spare, Deadline::NEVER)?.length;
@@ -103,34 +122,37 @@ fn latency(pair: &Pair, payload: &Payload, budget: Duration) -> Result<f64> {
     Ok(round_trip / 2.0)
 }
 
+/// Starts this rank's end of the message with this number.
+#[inline(always)]
+fn begin(pair: &Pair, mut buffer: Vec<u8>, number: u64) -> halyard::Result<Request> {
+    if pair.leads {
+        stamp(&mut buffer, number);
+        pair.endpoint.start_send(pair.other, DATA, buffer)
+    } else {
+        pair.endpoint.start_receive(pair.selector(DATA), buffer)
+    }
+}
+
 /// The leader keeps a window of sends in flight, and the other rank a window of receives.
 fn stream(pair: &Pair, payload: &Payload, budget: Duration) -> Result<f64> {
-    let (endpoint, selector, size) = (&pair.endpoint, pair.selector(DATA), payload.model.len());
+    let size = payload.model.len();
     let window = window_for(size);
     let mut idle = vec![if pair.leads { payload.model.clone() } else { vec![0; size] }; window];
     let mut pending = VecDeque::with_capacity(window);
-    let begin = |mut buffer: Vec<u8>, number: u64| {
-        if pair.leads {
-            buffer[0] = number as u8;
-            endpoint.start_send(pair.other, DATA, buffer)
-        } else {
-            endpoint.start_receive(selector, buffer)
-        }
-    };
     let per_window = pair.time(budget, |count| {
         let (start, messages) = (Instant::now(), count * window as u64);
         for (number, buffer) in (0..).zip(idle.drain(..)) {
-            pending.push_back(begin(buffer, number)?);
+            pending.push_back(begin(pair, buffer, number)?);
         }
         for number in 0..messages {
             let Some(oldest) = pending.pop_front() else { break };
-            let completed = finish(pair, oldest)?;
+            let (buffer, length) = finish(pair, oldest)?;
             if !pair.leads {
-                payload.consume(completed.bytes(), number)?;
+                payload.consume(&buffer[..length], number)?;
             }
             match number + window as u64 {
-                next if next < messages => pending.push_back(begin(completed.buffer, next)?),
-                _ => idle.push(completed.buffer),
+                next if next < messages => pending.push_back(begin(pair, buffer, next)?),
+                _ => idle.push(buffer),
             }
         }
         if pair.leads { pair.hear().map(drop) } else { pair.tell(0) }?;
