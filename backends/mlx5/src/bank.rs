@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use halyard_hal::plugin::queues::LentGpu;
 use halyard_hal::{Error, ErrorKind, Result};
+use halyard_rdma::Route;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::adapter::Adapter;
@@ -64,8 +65,16 @@ impl Bank {
         Ok(this)
     }
 
+    /// Takes a pair from any state to that of a new one, connected to the pair `partner`.
+    pub fn renew(&self, pair: usize, route: &Route, partner: u32) -> Result<()> {
+        let pair = &self.pairs[pair];
+        pair.reset(&self.adapter)?;
+        self.wipe(pair.site)?;
+        pair.connect(&self.adapter, route, partner)
+    }
+
     /// Prepares the memory of a pair that is new or reset.
-    pub fn wipe(&self, site: Site) -> Result<()> {
+    fn wipe(&self, site: Site) -> Result<()> {
         self.work.buffer.write(site.entry, &[0xff; COMPLETION_BYTES])?;
         self.records.buffer.write(site.record, &[0; RECORD_BYTES])
     }

@@ -1,8 +1,9 @@
 //! Memory of the plugin's own, on the host or on the GPU, and how firmware is given it.
 
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
-use halyard_hal::plugin::queues::{Gpu, LentGpu};
+use halyard_hal::plugin::queues::{Gpu, LentGpu, Owner};
 use halyard_hal::{Error, MemoryKind, Result, Span, cpu};
 use halyard_rdma::Owned;
 use halyard_rdma::sys::ibv_access_flags;
@@ -23,15 +24,17 @@ pub struct Loan {
 
 impl Loan {
     /// # Safety
-    /// The bytes stay mapped for longer than the loan.
+    /// `owner` keeps the bytes mapped.
     pub unsafe fn map(
         gpu: LentGpu,
         start: *mut u8,
         length: usize,
         registers: bool,
+        owner: &Arc<impl Send + Sync + 'static>,
     ) -> Result<Self> {
+        let owner = Owner::new(owner.clone());
         // SAFETY: the caller's promise.
-        Ok(Self { gpu, address: unsafe { gpu.map(start as u64, length, registers) }? })
+        Ok(Self { gpu, address: unsafe { gpu.map(start as u64, length, registers, owner) }? })
     }
 }
 
@@ -46,7 +49,7 @@ pub struct Buffer {
     address: u64,
     length: usize,
     loan: Option<Loan>,
-    host: Option<MmapRaw>,
+    host: Option<Arc<MmapRaw>>,
 }
 
 impl Buffer {
@@ -60,11 +63,12 @@ impl Buffer {
         }
         let length = length.next_multiple_of(cpu::page_size());
         let refused = |cause| Error::system(format_args!("map {length} bytes"), cause);
-        let map = MmapRaw::from(MmapOptions::new().len(length).map_anon().map_err(refused)?);
+        let map = MmapOptions::new().len(length).map_anon().map_err(refused)?;
+        let map = Arc::new(MmapRaw::from(map));
         // After a fork, copy-on-write could leave the NIC with the child's pages.
         map.advise(Advice::DontFork).map_err(refused)?;
-        // SAFETY: the loan drops before the map.
-        let loan = gpu.map(|gpu| unsafe { Loan::map(gpu, map.as_mut_ptr(), length, false) });
+        // SAFETY: they are the map's bytes.
+        let loan = gpu.map(|gpu| unsafe { Loan::map(gpu, map.as_mut_ptr(), length, false, &map) });
         Ok(Self { address: map.as_ptr() as u64, length, loan: loan.transpose()?, host: Some(map) })
     }
 

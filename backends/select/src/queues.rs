@@ -1,18 +1,21 @@
 //! Loads the queues that a plugin exports to kernels, and lends it the GPU.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use halyard_config::Settings;
 use halyard_cuda::{Context, DeviceMemory, Pinned, Stream, sys};
-use halyard_hal::plugin::queues::{AllGather, ExportedQueues, Finding, Gpu, Job, QueueTable};
+use halyard_hal::plugin::queues::{
+    AllGather, ExportedQueues, Finding, Gpu, Job, Owner, QueueTable,
+};
 use halyard_hal::{Error, ErrorKind, Result};
 
 use crate::plugins;
 
-/// Unpinning waits for running kernels, which may be another rank's and waiting for this one.
-const UNPIN_PATIENCE: Duration = Duration::from_millis(20);
+/// A release is best done before the caller launches a kernel. But it waits for running ones, which
+/// may be another rank's and waiting for this one, so after this long it goes on in the background.
+const RELEASE_PATIENCE: Duration = Duration::from_millis(20);
 
 /// Opens the queues of the plugin `name`, for the GPU with this ordinal or else for CPU threads.
 ///
@@ -94,10 +97,16 @@ impl Gpu for Cuda {
         Ok(self.hold(memory.address(), memory))
     }
 
-    unsafe fn map(&self, address: u64, length: usize, registers: bool) -> Result<u64> {
+    unsafe fn map(
+        &self,
+        address: u64,
+        length: usize,
+        registers: bool,
+        owner: Owner,
+    ) -> Result<u64> {
+        let (start, owner) = (address as *mut u8, Arc::new(owner));
         // SAFETY: the caller's promise.
-        let pin =
-            |flags| unsafe { Pinned::new(self.context, address as *mut u8, length, flags, ()) };
+        let pin = |flags| unsafe { Pinned::new(self.context, start, length, flags, owner.clone()) };
         let pinned = match registers {
             // An emulated device's registers may be ordinary memory.
             true => pin(sys::CU_MEMHOSTREGISTER_IOMEMORY).or_else(|why| pin(0).map_err(|_| why)),
@@ -108,7 +117,7 @@ impl Gpu for Cuda {
 
     fn release(&self, address: u64) {
         self.held().remove(&address);
-        halyard_cuda::settle(UNPIN_PATIENCE);
+        halyard_cuda::settle(RELEASE_PATIENCE);
     }
 
     unsafe fn copy(&self, to: u64, from: u64, length: usize) -> Result<()> {

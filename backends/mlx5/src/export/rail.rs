@@ -51,9 +51,10 @@ impl Rail {
             uars.extend((1..count.min(MOST_UARS)).map_while(|_| allocate().ok()));
         }
         let map = |gpu| {
-            // SAFETY: the loans drop before `uars` here, and before the bank in the rail.
-            uars.iter()
-                .map(move |uar| unsafe { Loan::map(gpu, uar.doorbell().cast(), uar.length, true) })
+            // SAFETY: a UAR keeps its doorbell mapped.
+            uars.iter().map(move |uar| unsafe {
+                Loan::map(gpu, uar.doorbell().cast(), uar.length, true, uar)
+            })
         };
         let doorbells =
             ringing_gpu.into_iter().flat_map(map).collect::<Result<_>>().map_err(unmappable)?;
@@ -100,10 +101,7 @@ impl Rail {
     pub fn revive(&mut self, plan: &Plan, pair: usize) -> Result<()> {
         // It would take the wiped record for news.
         self.ringer = None;
-        let (bank, own) = (&self.bank, self.address().port);
-        bank.pairs[pair].reset(&bank.adapter)?;
-        bank.wipe(bank.pairs[pair].site)?;
-        self.connect(pair, &own, 0)?;
+        self.bank.renew(pair, &self.bank.adapter.route(&self.address().port)?, 0)?;
         self.start_ringer(plan)
     }
 

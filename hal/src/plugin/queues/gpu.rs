@@ -20,10 +20,11 @@ pub trait Gpu: Sync {
     /// Lets kernels reach host memory, or the `registers` of a device.
     ///
     /// # Safety
-    /// Those pages stay mapped until they are released.
-    unsafe fn map(&self, address: u64, length: usize, registers: bool) -> Result<u64>;
+    /// Those pages stay mapped until `owner` is dropped.
+    unsafe fn map(&self, address: u64, length: usize, registers: bool, owner: Owner)
+    -> Result<u64>;
 
-    /// Undoes `allocate` or `map`.
+    /// Undoes `allocate` or `map`. That may finish later, once running kernels have.
     fn release(&self, address: u64);
 
     /// Copies between any two kinds of memory, and waits for that.
@@ -39,19 +40,50 @@ pub trait Gpu: Sync {
     unsafe fn store(&self, address: u64, value: u64) -> Result<()>;
 }
 
+/// Keeps a plugin's memory mapped. Any thread drops it, once the GPU has let go of that memory.
+#[repr(C)]
+pub struct Owner {
+    value: *mut c_void,
+    drop: unsafe extern "C" fn(*mut c_void),
+}
+
+// SAFETY: the value is `Send`, and is only ever dropped.
+unsafe impl Send for Owner {}
+// SAFETY: a reference gives no access to it.
+unsafe impl Sync for Owner {}
+
+impl Owner {
+    /// Dropping the result drops `value`.
+    pub fn new<T: Send + 'static>(value: T) -> Self {
+        unsafe extern "C" fn drop_box<T>(value: *mut c_void) {
+            // SAFETY: it is the box below.
+            let value = unsafe { Box::<T>::from_raw(value.cast()) };
+            _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
+        }
+        Self { value: Box::into_raw(Box::new(value)).cast(), drop: drop_box::<T> }
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // SAFETY: the two belong together, and a plugin is never unloaded.
+        unsafe { (self.drop)(self.value) }
+    }
+}
+
 /// A [`Gpu`], in C. It lasts for as long as the queues that it was given to.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct GpuTable {
     context: *const c_void,
     orders_writes: bool,
-    call: unsafe extern "C" fn(*const c_void, &Call, &mut u64, &mut Fault) -> bool,
+    call: unsafe extern "C" fn(*const c_void, Call, &mut u64, &mut Fault) -> bool,
 }
 
 #[repr(C, u8)]
 enum Call {
     Allocate(usize),
-    Map(u64, usize, bool),
+    Map(u64, usize, bool, Owner),
     Release(u64),
     Copy(u64, u64, usize),
     Store(u64, u64),
@@ -61,16 +93,18 @@ impl GpuTable {
     pub(super) fn of<G: Gpu>(gpu: &G) -> Self {
         unsafe extern "C" fn call<G: Gpu>(
             gpu: *const c_void,
-            call: &Call,
+            call: Call,
             result: &mut u64,
             fault: &mut Fault,
         ) -> bool {
             // SAFETY: it is the GPU of `of`, and the plugin has made each method's promise.
             let run = || unsafe {
                 let gpu = &*gpu.cast::<G>();
-                match *call {
+                match call {
                     Call::Allocate(length) => gpu.allocate(length),
-                    Call::Map(address, length, registers) => gpu.map(address, length, registers),
+                    Call::Map(address, length, registers, owner) => {
+                        gpu.map(address, length, registers, owner)
+                    }
                     Call::Release(address) => {
                         gpu.release(address);
                         Ok(0)
@@ -99,7 +133,7 @@ impl LentGpu {
     fn call(&self, call: Call) -> Result<u64> {
         let mut result = 0;
         // SAFETY: the host keeps its GPU for as long as the queues.
-        fallible(|fault| unsafe { (self.0.call)(self.0.context, &call, &mut result, fault) })?;
+        fallible(|fault| unsafe { (self.0.call)(self.0.context, call, &mut result, fault) })?;
         Ok(result)
     }
 }
@@ -113,8 +147,14 @@ impl Gpu for LentGpu {
         self.call(Call::Allocate(length))
     }
 
-    unsafe fn map(&self, address: u64, length: usize, registers: bool) -> Result<u64> {
-        self.call(Call::Map(address, length, registers))
+    unsafe fn map(
+        &self,
+        address: u64,
+        length: usize,
+        registers: bool,
+        owner: Owner,
+    ) -> Result<u64> {
+        self.call(Call::Map(address, length, registers, owner))
     }
 
     fn release(&self, address: u64) {

@@ -10,7 +10,7 @@ mod host;
 
 use std::ffi::{CStr, c_void};
 
-pub use gpu::{Gpu, GpuTable, LentGpu};
+pub use gpu::{Gpu, GpuTable, LentGpu, Owner};
 use halyard_config::Settings;
 pub use host::ExportedQueues;
 
