@@ -1,4 +1,5 @@
-//! The two queue pairs to one peer. A refused transfer kills its pair, so frames have another.
+//! The queue pairs to one peer. A refused transfer stops its pair, so frames have one of their own,
+//! and so have the transfers of each end.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -6,16 +7,16 @@ use std::sync::Arc;
 use halyard_hal::{
     Contact, Error, ErrorKind, Exchange, Flow, Header, Peer, Result, Sink, Transfer,
 };
-use halyard_rdma::{PortAddress, Route};
+use halyard_rdma::PortAddress;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
+use super::repair::{FRAMES, ORIGIN, PAIRS, Repairs};
 use super::ring::Rings;
 use super::transfers::Transfers;
 use crate::adapter::Adapter;
 use crate::bank::{Bank, Recipe};
 use crate::request::Place;
-use crate::sender::Sender;
 use crate::uar::Uar;
 
 const DEPTH: usize = 256;
@@ -23,14 +24,14 @@ const DEPTH: usize = 256;
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Greeting {
-    numbers: [U32; 2],
+    numbers: [U32; PAIRS],
     address: U64,
     key: U32,
 }
 
 enum State {
     /// Waiting for the peer's greeting.
-    Meeting(Exchange, Route),
+    Meeting(Exchange),
     /// Waiting to hear that the peer's pairs are connected too.
     Connected(Exchange),
     Open,
@@ -43,6 +44,7 @@ pub struct Link {
     bank: Bank,
     rings: Rings,
     transfers: Transfers,
+    repairs: Repairs,
     state: State,
 }
 
@@ -51,14 +53,15 @@ impl Link {
         let malformed = |_| Error::new(ErrorKind::Protocol, "the peer's mlx5 card is malformed");
         let route = adapter
             .route(&PortAddress::read_from_bytes(&contact.card.bytes).map_err(malformed)?)?;
-        let recipe = Recipe { count: 2, depth: DEPTH, ..Recipe::default() };
+        let recipe = Recipe { count: PAIRS, depth: DEPTH, ..Recipe::default() };
         let bank = Bank::new(adapter, recipe, std::slice::from_ref(uar))?;
-        let (rings, mut exchange) = (Rings::new(adapter, Sender::new(0))?, Exchange::new(contact)?);
-        let (numbers, ours) = ([0, 1].map(|pair| bank.pairs[pair].number.into()), rings.ours());
+        let (rings, mut exchange) = (Rings::new(adapter, FRAMES)?, Exchange::new(contact)?);
+        let numbers = std::array::from_fn(|pair| bank.pairs[pair].number.into());
+        let ours = rings.ours();
         let greeting = Greeting { numbers, address: ours.address.into(), key: ours.key.into() };
         exchange.send(greeting.as_bytes())?;
-        let (transfers, state) = (Transfers::new(Sender::new(1)), State::Meeting(exchange, route));
-        Ok(Self { bank, rings, transfers, state })
+        let (transfers, repairs) = (Transfers::new(ORIGIN), Repairs::new(route));
+        Ok(Self { bank, rings, transfers, repairs, state: State::Meeting(exchange) })
     }
 
     #[inline]
@@ -111,25 +114,25 @@ impl Link {
     #[inline]
     fn serve(&mut self, peer: Peer, sink: &mut impl Sink) -> Result<Option<Flow>> {
         let flow = self.rings.receive(peer, sink)?;
-        let busy = self.rings.tend(&self.bank)? | self.transfers.poll(&self.bank, peer, sink);
+        let busy = self.rings.tend(&self.bank)?
+            | self.transfers.poll(&self.bank, peer, sink)
+            | self.repairs.tend(&self.bank, &mut self.rings, &mut self.transfers)?;
         Ok(flow.or(busy.then_some(Flow::Continue)))
     }
 
     #[cold]
     fn advance(&mut self) -> Result<Option<Flow>> {
         self.state = match std::mem::replace(&mut self.state, State::Broken(None)) {
-            State::Meeting(mut exchange, route) => {
+            State::Meeting(mut exchange) => {
                 match exchange.receive::<{ size_of::<Greeting>() }>()? {
                     Some(bytes) => {
                         let Greeting { numbers, address, key } = transmute!(bytes);
-                        for (pair, number) in self.bank.pairs.iter().zip(numbers) {
-                            pair.connect(&self.bank.adapter, &route, number.get() & 0xff_ffff)?;
-                        }
+                        self.repairs.connect(&self.bank, numbers.map(U32::get))?;
                         self.rings.theirs = Place { address: address.get(), key: key.get() };
                         exchange.send(&[1])?;
                         State::Connected(exchange)
                     }
-                    None => State::Meeting(exchange, route),
+                    None => State::Meeting(exchange),
                 }
             }
             State::Connected(mut exchange) => match exchange.receive::<1>()? {

@@ -1,6 +1,7 @@
 //! The plugin as a backend, with the CPU writing the work requests.
 
 mod link;
+mod repair;
 mod ring;
 mod transfers;
 

@@ -21,8 +21,10 @@ pub const MAX_PAYLOAD: usize = 16 << 10;
 const RING: usize = 128 << 10;
 const FRAMES_PER_POLL: usize = 32;
 
-// The layout of a link's memory. The peer writes the first three.
+// The layout of a link's memory. The peer writes all before the outbox: four counts, and frames.
 const FILLED: usize = 0;
+pub const WANTED: usize = 8;
+pub const GRANTED: usize = 16;
 const FREED: usize = 64;
 const INBOX: usize = 128;
 const OUTBOX: usize = INBOX + RING + extent(MAX_PAYLOAD);
@@ -55,7 +57,7 @@ pub struct Rings {
 }
 
 impl Rings {
-    pub fn new(adapter: &Adapter, sender: Sender) -> Result<Self> {
+    pub fn new(adapter: &Adapter, pair: usize) -> Result<Self> {
         let buffer = Buffer::new(None, false, END)?;
         // SAFETY: the registration drops before the buffer.
         let registration = unsafe { adapter.nic.register(buffer.span(), Rights::WRITE) }?;
@@ -63,7 +65,7 @@ impl Rings {
             registration,
             buffer,
             theirs: Place::default(),
-            sender,
+            sender: Sender::new(pair),
             sent: 0,
             received: 0,
             returned: 0,
@@ -88,7 +90,7 @@ impl Rings {
         fill: impl FnOnce(&mut [MaybeUninit<u8>]) -> usize,
     ) -> Result<bool> {
         assert!(capacity <= MAX_PAYLOAD);
-        let in_flight = self.sent.wrapping_sub(u64::from_le_bytes(self.buffer.load(FREED)?));
+        let in_flight = self.sent.wrapping_sub(self.heard(FREED)?);
         if in_flight > (RING - extent(capacity)) as u64
             || !self.sender.has_room(bank, MAX_BLOCKS + 1)
         {
@@ -124,7 +126,7 @@ impl Rings {
     /// Delivers some frames. `None` if there were none.
     #[inline]
     pub fn receive(&mut self, peer: Peer, sink: &mut impl Sink) -> Result<Option<Flow>> {
-        let (filled, mut flow) = (u64::from_le_bytes(self.buffer.load(FILLED)?), None);
+        let (filled, mut flow) = (self.heard(FILLED)?, None);
         for _ in 0..FRAMES_PER_POLL {
             let waiting = filled.wrapping_sub(self.received) as usize;
             if waiting == 0 || flow == Some(Flow::Pause) {
@@ -154,15 +156,26 @@ impl Rings {
     /// Gives room back to the peer, and reads completions. Says whether there were any.
     #[inline]
     pub fn tend(&mut self, bank: &Bank) -> Result<bool> {
-        if self.received - self.returned >= RING as u64 / 4 && self.sender.has_room(bank, 1) {
+        if self.received - self.returned >= RING as u64 / 4 && self.can_tell(bank) {
             self.returned = self.received;
             self.tell(bank, FREED, self.received)?;
         }
         Ok(!self.sender.is_idle() && self.sender.poll(bank)?)
     }
 
+    /// The latest count that the peer has told of in `word`.
     #[inline]
-    fn tell(&mut self, bank: &Bank, word: usize, count: u64) -> Result<()> {
+    pub fn heard(&self, word: usize) -> Result<u64> {
+        self.buffer.load(word).map(u64::from_le_bytes)
+    }
+
+    #[inline]
+    pub fn can_tell(&self, bank: &Bank) -> bool {
+        self.sender.has_room(bank, 1)
+    }
+
+    #[inline]
+    pub fn tell(&mut self, bank: &Bank, word: usize, count: u64) -> Result<()> {
         self.sender
             .post(bank, &Work::Store { to: self.theirs.plus(word), bytes: &count.to_le_bytes() })
     }

@@ -24,25 +24,29 @@ struct Pending {
 pub struct Transfers {
     sender: Sender,
     pending: VecDeque<Pending>,
-    /// It ends every transfer that was not known to be complete, and all later ones.
+    /// It ends every transfer that was not known to be complete. Later ones wait for a repair.
     failure: Option<Error>,
 }
 
 impl Transfers {
-    pub fn new(sender: Sender) -> Self {
-        Self { sender, pending: VecDeque::new(), failure: None }
+    pub fn new(pair: usize) -> Self {
+        Self { sender: Sender::new(pair), pending: VecDeque::new(), failure: None }
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     /// # Safety
     /// The local span stays valid until the transfer has ended, or the bank is dropped.
     pub unsafe fn start(&mut self, bank: &Bank, transfer: &Transfer) -> bool {
         let Transfer { ticket, local, operation, .. } = *transfer;
-        let started = match &self.failure {
-            Some(error) => Err(error.clone()),
-            None if !self.sender.has_room(bank, local.len() / PIECE + 1) => return false,
-            // SAFETY: the caller's promise.
-            None => unsafe { self.post(bank, transfer) },
-        };
+        if self.has_failed() || !self.sender.has_room(bank, local.len() / PIECE + 1) {
+            return false;
+        }
+        // SAFETY: the caller's promise.
+        let started = unsafe { self.post(bank, transfer) };
         let fetches = matches!(operation, Operation::FetchAdd | Operation::CompareSwap);
         let backwards = (fetches && bank.adapter.can.big_endian_fetches).then_some(local);
         self.pending.push_back(Pending { ticket, mark: self.sender.mark, started, backwards });
@@ -83,7 +87,7 @@ impl Transfers {
     #[inline]
     pub fn poll(&mut self, bank: &Bank, peer: Peer, sink: &mut impl Sink) -> bool {
         let before = self.pending.len();
-        if before > 0 && self.failure.is_none() {
+        if before > 0 {
             self.failure = self.sender.poll(bank).err();
         }
         let (completed, failure) = (self.sender.completed, &self.failure);
