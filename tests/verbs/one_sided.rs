@@ -58,6 +58,24 @@ fn puts_and_gets_of_every_size_are_native() {
     });
 }
 
+/// The same code cuts a transfer at 1 GiB by default, which would take this guest minutes.
+#[test]
+fn put_and_get_longer_than_a_request_are_split() {
+    need_guest!();
+    const LENGTH: usize = 65 * (16 << 10) + 1;
+    in_time(|| {
+        let [origin, target] = pair(&[("VERBS_CHUNK", "16K")]);
+        let region = target.domain().allocate(LENGTH + 6, Options::default()).unwrap();
+        let (mut context, remote) = attach(&origin, &target, &region);
+        let (bytes, mut back) = (pattern(LENGTH, 1), vec![0; LENGTH]);
+        context.put(remote.at(3), &bytes).and_then(|()| context.quiet()).unwrap();
+        context.get(remote.at(3), &mut back).unwrap();
+        assert!(back == bytes);
+        assert!(contents(&region, 0, LENGTH + 6) == [&[0; 3], &bytes[..], &[0; 3]].concat());
+        assert_eq!(paths(&origin), [2, 0]);
+    });
+}
+
 #[test]
 fn signals_and_fenced_operations_never_pass_their_data() {
     need_guest!();

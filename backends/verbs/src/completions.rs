@@ -11,8 +11,10 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::calls::Calls;
 
-/// Room for the completions of one poll.
-pub type Batch = MaybeUninit<[ibv_wc; 16]>;
+/// The most completions that one poll takes.
+pub const BATCH: usize = 16;
+/// Room for them.
+pub type Batch = MaybeUninit<[ibv_wc; BATCH]>;
 
 pub struct Channel {
     channel: Owned<ibv_comp_channel>,
@@ -76,9 +78,9 @@ impl Completions {
 
     #[inline]
     pub fn poll<'a>(&self, batch: &'a mut Batch) -> Result<&'a [ibv_wc]> {
-        let (first, room) = (batch.as_mut_ptr().cast(), size_of::<Batch>() / size_of::<ibv_wc>());
+        let first = batch.as_mut_ptr().cast();
         // SAFETY: the batch has that much room.
-        match usize::try_from(unsafe { ibv_poll_cq(self.as_ptr(), room as _, first) }) {
+        match usize::try_from(unsafe { ibv_poll_cq(self.as_ptr(), BATCH as _, first) }) {
             // SAFETY: the library has filled as many entries as it says.
             Ok(count) => Ok(unsafe { slice::from_raw_parts(first, count) }),
             Err(_) => {

@@ -229,3 +229,33 @@ impl Lane {
         self.jobs
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use halyard_hal::Span;
+
+    use super::*;
+
+    /// No device is involved, so the addresses need no memory behind them.
+    #[test]
+    fn chunks_cover_a_transfer_past_4_gib_exactly() {
+        const LIMIT: usize = 1 << 30;
+        let (near, far) = (0x7000_0000_0003u64, 0x1234_ffff_fff5);
+        for left in [(1 << 31) - 1, (1 << 31) + 1, 1 << 32, (1 << 32) + 1, (9 << 30) + 7] {
+            let (local, operation) = (Span::new(near as *const u8, left), Operation::Get);
+            let transfer =
+                Transfer { ticket: 0, local, address: far, key: 0, operands: [0; 2], operation };
+            let (stripe_of, failure) = (None, None);
+            let mut job =
+                Job { transfer, stripe_of, failure, local: Local::Inline, left, last: None };
+            for done in (0..left).step_by(LIMIT) {
+                let (offset, mut entry) = job.next_chunk(LIMIT);
+                // SAFETY: that is the member which a get sets.
+                let remote = unsafe { job.request(offset, &mut entry).wr.rdma.remote_addr };
+                assert_eq!([entry.addr, remote], [near, far].map(|start| start + done as u64));
+                assert_eq!(entry.length as usize, LIMIT.min(left - done));
+            }
+            assert_eq!(job.left, 0);
+        }
+    }
+}

@@ -3,6 +3,7 @@
 //! A peer has one reliable connection for frames, which arrive in a receive queue that all peers
 //! share. Transfers go by RDMA on lanes of their own.
 
+mod budget;
 mod buffers;
 mod calls;
 mod completions;

@@ -102,7 +102,8 @@ impl Outbox {
         send.send_flags = if inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
         station.counters.frames_inline += u64::from(inline);
         // A buffer must come back even if this peer is never sent to again.
-        let signal = !inline || self.queue.unsignalled() + 1 >= SIGNAL_EVERY;
+        let signal =
+            !inline || self.queue.unsignalled() + 1 >= SIGNAL_EVERY || station.budget.is_tight();
         // SAFETY: the caller's promise.
         unsafe { self.queue.post(station, &mut [send], signal) }
     }

@@ -7,7 +7,7 @@ use halyard_rdma::sys::{ibv_wc, ibv_wc_flags};
 use nix::sys::epoll::EpollEvent;
 
 use crate::Verbs;
-use crate::completions::Batch;
+use crate::completions::{BATCH, Batch};
 use crate::link::FRAMES;
 use crate::queue::Stamp;
 use crate::station::CHANNEL;
@@ -99,7 +99,11 @@ impl Verbs {
         let Some(station) = self.stations.get(port) else { return false };
         let mut batch = Batch::uninit();
         let completions = station.sent.poll(&mut batch);
-        station.counters.completions += completions.as_ref().map_or(0, |it| it.len() as u64);
+        let count = completions.as_ref().map_or(0, |it| it.len());
+        station.counters.completions += count as u64;
+        if count < BATCH {
+            station.budget.drained();
+        }
         let completions = completions.map_err(|error| self.fail_all(&error)).unwrap_or_default();
         for completion in completions {
             let stamp = Stamp::of(completion);

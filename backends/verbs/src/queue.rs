@@ -177,7 +177,7 @@ impl Queue {
 
     /// Destroys it, after which the device touches no memory for it.
     pub fn close(self, stations: &mut Stations) {
-        stations.at(self.port).signals_left += self.signals;
+        stations.at(self.port).budget.abandon(self.under_way().into());
     }
 
     fn change(
@@ -212,7 +212,7 @@ impl Queue {
     /// How many requests may be posted now.
     #[inline]
     pub fn room(&self, station: &Station) -> usize {
-        if station.signals_left == 0 { 0 } else { (DEPTH - self.under_way()).into() }
+        station.budget.room(self.signals > 0).min((DEPTH - self.under_way()).into())
     }
 
     /// Posts `requests` under one doorbell. With `signal`, the last one will have a completion.
@@ -243,8 +243,8 @@ impl Queue {
         };
         if signal {
             (self.signalled, self.signals) = (self.stamp.sequence, self.signals + 1);
-            station.signals_left -= 1;
         }
+        station.budget.take(count);
         station.counters.work_requests += count as u64;
         station.counters.doorbells += 1;
         check(status, "post a work request")
@@ -253,7 +253,7 @@ impl Queue {
     /// The request with this number has completed, and so have all before it.
     #[inline]
     pub fn retire(&mut self, station: &mut Station, sequence: u16) {
+        station.budget.give_back(sequence.wrapping_sub(self.retired).into());
         (self.retired, self.signals) = (sequence, self.signals - 1);
-        station.signals_left += 1;
     }
 }

@@ -8,13 +8,15 @@ use halyard_rdma::sys::ibv_atomic_cap;
 use halyard_rdma::{Nic, Port};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
+use crate::budget::Budget;
 use crate::buffers::{Buffer, Pool};
 use crate::calls::Calls;
 use crate::completions::{Channel, Completions};
 use crate::inbox::Inbox;
 use crate::wire::MOST_PORTS;
 
-const SEND_COMPLETIONS: usize = 8192;
+/// Drivers add one, and round up to a power of two.
+const SEND_COMPLETIONS: usize = (1 << 14) - 1;
 /// What the endpoint's epoll says for a completion channel. For a socket it says the peer's number.
 pub const CHANNEL: u64 = u64::MAX;
 
@@ -25,8 +27,8 @@ pub struct Station {
     pub channel: Channel,
     pub pool: Pool,
     pub nic: Arc<Nic>,
-    /// How many more completions may be asked for. The rest of `sent` is for failed requests.
-    pub signals_left: usize,
+    /// The entries of `sent`.
+    pub budget: Budget,
     pub counters: Counters,
 }
 
@@ -132,7 +134,7 @@ impl Stations {
             .map_err(|cause| Error::system("watch a completion channel", cause))?;
         let Port { protocol, address, gid_index, .. } = port;
         info!("verbs uses {port}: {protocol}, {address}, GID index {gid_index}");
-        let (signals_left, counters) = (entries / 4, Counters::default());
-        Ok(Station { inbox: None, sent, channel, pool, nic, signals_left, counters })
+        let (budget, counters) = (Budget::new(entries), Counters::default());
+        Ok(Station { inbox: None, sent, channel, pool, nic, budget, counters })
     }
 }

@@ -60,7 +60,7 @@ impl Verbs {
                 Ok(index) => {
                     let station = stations.at(pair.ours);
                     // Only its own completions resume a stripe, so the first must leave it one.
-                    let spared = count == 0 || station.signals_left > DEPTH.into();
+                    let spared = count == 0 || station.budget.free() > DEPTH.into();
                     ready &= spared && link.lanes[index].has_room(station);
                     (stripes[count], count, taken) = ((index, key), count + 1, Some(pair.ours));
                 }
