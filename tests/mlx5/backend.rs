@@ -1,10 +1,17 @@
 //! The plugin as a backend, and its way out of failures half way.
 
+use std::thread;
+use std::time::Instant;
+
 use halyard_hal::plugin::Plugin;
+use halyard_hal::plugin::queues::Job;
 use halyard_hal::{Endpoint, Operation, Peer, Rights, Span, Transfer};
 use halyard_tests::conformance::{Fixture, Network};
 use halyard_tests::connectx::Fabric;
-use halyard_tests::{Mpi, Via, conformance, require, staged};
+use halyard_tests::{
+    DEADLINE, Mpi, Run, Via, again, conformance, in_time, require, role, staged, standin,
+};
+use libloading::Library;
 
 use crate::loaded::Model;
 
@@ -49,6 +56,97 @@ fn puts_and_atomics_work_in_both_byte_orders() {
             assert_eq!((*local, *word), (fetched, left), "{operation:?}");
         }
     }
+}
+
+/// Starts a get by `node` from the other one.
+fn start_get(network: &mut Network<Plugin>, node: usize, into: Span, from: Span, key: u64) {
+    let (address, operation) = (from.address() as u64, Operation::Get);
+    let get =
+        Transfer { ticket: node as u64, local: into, address, key, operands: [0; 2], operation };
+    let other = Peer::from_number(1 - node as u32);
+    // SAFETY: each test keeps its memory for longer than its network.
+    network.until("room", |it| unsafe { it.nodes[node].start(other, &get) });
+}
+
+#[test]
+fn refused_get_fails_neither_later_ones_nor_the_peers() {
+    let (fixture, source) = (OnModel(Model::take()), [7u8; 64]);
+    let (mut copies, from) = ([[0u8; 64]; 2], Span::of(&source));
+    let mut network = Network::new(&fixture, 1);
+    // SAFETY: the source outlives the network.
+    let keys =
+        [1, 0].map(|it| unsafe { network.nodes[it].register(from, Rights::READ) }.unwrap().key);
+    for works in [[false, true], [true, false], [false, false], [false, true], [true, true]] {
+        for (node, copy) in copies.iter_mut().enumerate() {
+            let key = keys[node] + u64::from(!works[node]);
+            copy.fill(0);
+            start_get(&mut network, node, Span::of_mut(copy), from, key);
+        }
+        network.until("both gets", |it| it.finished.len() == 2);
+        network.finished.sort();
+        assert_eq!(std::mem::take(&mut network.finished), [(0, works[0]), (1, works[1])]);
+        assert_eq!(copies.map(|copy| copy == source), works);
+    }
+}
+
+/// The registration cache, which `verbs` shares, is what holds this.
+#[test]
+fn key_ends_with_its_region_even_under_a_transfer_of_the_owners() {
+    let fixture = OnModel(Model::take());
+    let (mut theirs, mut ours) = (vec![1u8; 1 << 16], vec![2u8; 1 << 16]);
+    let spans = [&mut ours, &mut theirs].map(|memory| Span::of_mut(memory));
+    let mut network = Network::new(&fixture, 1);
+    // SAFETY: both vectors outlive the network.
+    let register =
+        |node: usize| unsafe { network.nodes[node].register(spans[node], Rights::all()) };
+    let regions = [0, 1].map(register).map(Result::unwrap);
+    let get = |network: &mut Network<Plugin>, node: usize, offset: usize| {
+        let [into, from] = [node, 1 - node].map(|it| spans[it].part(offset, 64));
+        start_get(network, node, into, from, regions[1 - node].key);
+    };
+    get(&mut network, 0, 0);
+    network.until("the first get", |it| it.finished.pop() == Some((0, true)));
+    // Another place in the region needs no further registration.
+    let objects = fixture.0.get("objects");
+    get(&mut network, 0, 40_000);
+    assert_eq!(fixture.0.get("objects"), objects);
+
+    network.nodes[0].deregister(regions[0]);
+    get(&mut network, 1, 20_000);
+    // A poll of the owner would end its own transfer.
+    let start = Instant::now();
+    while network.finished.is_empty() && start.elapsed() < DEADLINE {
+        network.poll(1);
+    }
+    network.until("the owner's get", |it| it.finished.len() == 2);
+    assert_eq!(network.finished, [(1, false), (0, true)]);
+}
+
+/// The driver lets go of host memory only when no kernel runs.
+#[test]
+fn doorbells_stay_mapped_until_the_gpu_has_let_go_of_them() {
+    if role().is_none() {
+        return drop(
+            again("beside CUDA").env("LD_LIBRARY_PATH", standin::cuda()).run().succeeded(),
+        );
+    }
+    in_time(|| {
+        // SAFETY: it is the stand-in.
+        let (model, cuda) = (Model::take(), unsafe { Library::new("libcuda.so.1") }.unwrap());
+        // SAFETY: `standin.h` declares it so.
+        let run_kernel = unsafe { cuda.get::<extern "C" fn(bool)>(b"standin_run_kernel") }.unwrap();
+        let job = Job { rank: 0, ranks: 1, contexts: 2, counters: 0 };
+        let alone = |own: &[u8]| Ok(vec![own.into()]);
+        let queues = halyard_select::open_queues("mlx5", &model.settings(), job, Some(0), &alone);
+        run_kernel(true);
+        drop(queues.unwrap());
+        // A doorbell page for each queue, and their adapter's protection domain.
+        assert_eq!(model.get("objects"), 3);
+        run_kernel(false);
+        while model.get("objects") > 0 {
+            thread::yield_now();
+        }
+    });
 }
 
 /// The model aborts if an object goes before one that uses it.

@@ -2,7 +2,9 @@
 //!
 //! An entry is lent out only while its pages are sure to be the ones at its addresses: because the
 //! watcher would have told of a change, because a GPU still has the same allocations there, or
-//! because whoever made it still holds it.
+//! because whoever made it, or a region around it, still holds that.
+//!
+//! A region's own registration is never lent, since its key must end with it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -53,9 +55,19 @@ struct Entry {
 /// What keeps an entry true.
 #[derive(PartialEq)]
 enum Guard {
+    Region,
+    /// The region at this place.
+    Within(Place),
     Holder,
     Watcher,
     Gpu(Allocations),
+}
+
+impl Guard {
+    /// Whether the entry goes when the [`Memory`] that made it does.
+    fn is_held(&self) -> bool {
+        matches!(self, Self::Region | Self::Holder)
+    }
 }
 
 impl Entry {
@@ -87,9 +99,11 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Some(place) = self.vouches_for {
-            lock().entries.remove(&place);
-        }
+        let Some(place) = self.vouches_for else { return };
+        let Range { start, end } = pages_of(&self.pinned.range);
+        let ends_too =
+            |at: &Place, it: &mut Entry| *at == place || it.guard == Guard::Within(place);
+        lock().entries.extract_if((start, 0)..(end, 0), ends_too).for_each(drop);
     }
 }
 
@@ -109,7 +123,7 @@ pub(crate) fn register(domain: &Arc<Domain>, span: Span, rights: Rights) -> Resu
         Some(_) => cache.pin_on_gpu(domain, range_of(span), rights)?,
         None => cache.pin(|| Pinned::new(domain, range_of(span), rights, written))?,
     };
-    Ok(cache.insert(pinned, Guard::Holder))
+    Ok(cache.insert(pinned, Guard::Region))
 }
 
 pub(crate) fn borrow(
@@ -128,6 +142,9 @@ pub(crate) fn borrow(
         return Ok(memory);
     }
     cache.misses += 1;
+    if let Some(memory) = cache.borrow_in_region(domain, &wanted, written, capacity) {
+        return Ok(memory);
+    }
     let pages = pages_of(&wanted);
     let watched = pages.len() <= capacity && Watcher::start().is_some_and(|it| it.watch(&pages));
     if watched {
@@ -205,7 +222,7 @@ impl Cache {
         self.invalidated += (before - self.entries.len()) as u64;
     }
 
-    /// An entry that covers `wanted`, and is held or has the guard `valid`.
+    /// An entry that covers `wanted`, and is vouched for by a holder or by the guard `valid`.
     fn find(
         &mut self,
         domain: &Arc<Domain>,
@@ -215,14 +232,38 @@ impl Cache {
     ) -> Option<Memory> {
         let mut below = self.entries.range_mut(..=(wanted.start, u64::MAX)).map(|it| it.1);
         let entry = below.rfind(|Entry { pinned, guard, .. }| {
-            let allowed = pinned.rights.contains(Rights::READ) && (pinned.writable || !write);
-            let allowed = allowed && (guard == valid || *guard == Guard::Holder);
+            let allowed = pinned.writable || !write;
+            let allowed =
+                allowed && (guard == valid || matches!(guard, Guard::Holder | Guard::Within(_)));
             wanted.end <= pinned.range.end && Arc::ptr_eq(&pinned.domain, domain) && allowed
         })?;
         self.clock += 1;
         self.hits += 1;
         entry.used = self.clock;
         Some(Memory { pinned: entry.pinned.clone(), vouches_for: None })
+    }
+
+    /// Registers the region around `wanted` a second time: whole if it fits, since programs send from
+    /// many places in one. Its pages stay where they are even if the watcher cannot see them.
+    fn borrow_in_region(
+        &mut self,
+        domain: &Arc<Domain>,
+        wanted: &Range<usize>,
+        written: bool,
+        capacity: usize,
+    ) -> Option<Memory> {
+        let (&place, region) =
+            self.entries.range(..=(wanted.start, u64::MAX)).rfind(|(_, it)| {
+                let is_readable =
+                    it.guard == Guard::Region && it.pinned.rights.contains(Rights::READ);
+                is_readable && wanted.end <= it.pinned.range.end
+            })?;
+        let choices = [region.pinned.range.clone(), pages_of(wanted)];
+        choices.into_iter().find_map(|range| {
+            self.shrink_to(capacity.checked_sub(range.len())?);
+            let pinned = Pinned::new(domain, range, Rights::READ, written).ok()?;
+            Some(self.insert(pinned, Guard::Within(place)))
+        })
     }
 
     /// Runs `pin`, and again without the idle entries if they may be what fills the memlock limit.
@@ -250,14 +291,14 @@ impl Cache {
     fn insert(&mut self, pinned: Pinned, guard: Guard) -> Memory {
         self.clock += 1;
         let (place, pinned) = ((pinned.range.start, self.clock), Arc::new(pinned));
-        let vouches_for = (guard == Guard::Holder).then_some(place);
+        let vouches_for = guard.is_held().then_some(place);
         self.entries.insert(place, Entry { pinned: pinned.clone(), used: self.clock, guard });
         Memory { pinned, vouches_for }
     }
 
     /// Keeps the most recently used entries that fit in `room`, and leaves a place for one more.
     fn shrink_to(&mut self, mut room: usize) {
-        let kept = self.entries.iter().filter(|it| it.1.guard != Guard::Holder);
+        let kept = self.entries.iter().filter(|it| !it.1.guard.is_held());
         let mut kept: Vec<_> = kept.map(|(&at, it)| (it.used, it.pinned.range.len(), at)).collect();
         kept.sort_unstable();
         for (count, (_, bytes, place)) in (1..).zip(kept.into_iter().rev()) {
