@@ -233,6 +233,29 @@ void error_completion(Rig &rig) {
     rig.meet();
 }
 
+#ifdef __CUDACC__
+// The NIC works on while the program captures a graph, and each replay posts anew.
+void captured(Rig &rig) {
+    rig.allocate(8);
+    const long before = model::get("completions");
+    model::set("pause", 1), rig.start<PutOne>(1, 7);
+    CUDA(cudaStreamBeginCapture(rig.stream, cudaStreamCaptureModeGlobal));
+    model::set("pause", 0), rig.start<PutOne>(1, 9);
+    while (model::get("completions") == before) usleep(1000);
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    CUDA(cudaStreamEndCapture(rig.stream, &graph));
+    rig.finish();
+    CUDA(cudaGraphInstantiate(&replay, graph));
+    for (int round = 0; round < 3; round++) {
+        rig.run<PutOne>(1, 7);
+        CUDA(cudaGraphLaunch(replay, rig.stream)), rig.finish();
+    }
+    REQUIRE(model::get("completions") >= before + 7);
+    rig.clean_up();
+}
+#endif
+
 } // namespace
 
 int main(int count, char **arguments) {
@@ -244,5 +267,8 @@ int main(int count, char **arguments) {
         {"crowd", crowd, true},
         {"late_writes", late_writes, true},
         {"error_completion", error_completion, true},
+#ifdef __CUDACC__
+        {"captured", captured},
+#endif
     });
 }
