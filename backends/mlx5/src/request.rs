@@ -11,8 +11,9 @@ const SEGMENT: usize = 16;
 pub const MAX_BLOCKS: usize = 4;
 /// The most that a [`Work::Store`] on RC holds.
 pub const MAX_INLINE: usize = MAX_BLOCKS * BLOCK - 2 * SEGMENT - 4;
-/// The modifier of a masked atomic on 4 bytes.
+/// The modifiers of a masked atomic.
 const FOUR_BYTES: u32 = 8 << 24;
+const EIGHT_BYTES: u32 = 9 << 24;
 
 /// An address in registered memory, with the key of its end.
 #[derive(Clone, Copy, Default)]
@@ -51,16 +52,20 @@ pub enum Work<'a> {
         result: Place,
         value: u64,
     },
-    FetchAdd32 {
-        word: Place,
-        result: Place,
-        value: u32,
-    },
     CompareSwap {
         word: Place,
         result: Place,
         value: u64,
         expected: u64,
+    },
+    /// An atomic on 4 or 8 bytes. An add has a value and the top bits of its fields. A compare-swap has a
+    /// value, what it expects, and the bits of each that count.
+    Masked {
+        opcode: u32,
+        width: usize,
+        word: Place,
+        result: Place,
+        operands: &'a [u64],
     },
 }
 
@@ -80,8 +85,9 @@ impl Request {
             Work::Store { to, .. } | Work::Write { to, .. } => (OPCODE_RDMA_WRITE, Some(to)),
             Work::Read { from, .. } => (OPCODE_RDMA_READ, Some(from)),
             Work::FetchAdd { word, .. } => (OPCODE_ATOMIC_FA, Some(word)),
-            Work::FetchAdd32 { word, .. } => (OPCODE_ATOMIC_MASKED_FA | FOUR_BYTES, Some(word)),
             Work::CompareSwap { word, .. } => (OPCODE_ATOMIC_CS, Some(word)),
+            Work::Masked { opcode, width: 4, word, .. } => (opcode | FOUR_BYTES, Some(word)),
+            Work::Masked { opcode, word, .. } => (opcode | EIGHT_BYTES, Some(word)),
         };
         let mut this = Self { bytes: [0; _], length: SEGMENT, opcode };
         if let Some(Place { address, key }) = remote {
@@ -98,13 +104,11 @@ impl Request {
             Work::Write { from: local, length, .. } | Work::Read { into: local, length, .. } => {
                 this.data(local, length);
             }
-            Work::FetchAdd { result, value, .. } => this.operands(value, 0).data(result, 8),
-            Work::FetchAdd32 { result, value, .. } => {
-                this.operands(u64::from(value) << 32, 0).data(result, 4);
-            }
+            Work::FetchAdd { result, value, .. } => this.atomic(&[value, 0], result, 8),
             Work::CompareSwap { result, value, expected, .. } => {
-                this.operands(value, expected).data(result, 8);
+                this.atomic(&[value, expected], result, 8);
             }
+            Work::Masked { operands, result, width, .. } => this.atomic(operands, result, width),
         }
         this
     }
@@ -130,8 +134,12 @@ impl Request {
         self
     }
 
-    fn operands(&mut self, first: u64, second: u64) -> &mut Self {
-        self.push(&first.to_be_bytes()).push(&second.to_be_bytes())
+    fn atomic(&mut self, operands: &[u64], result: Place, width: usize) {
+        for operand in operands {
+            self.push(&operand.to_be_bytes()[8 - width..]);
+        }
+        self.length = self.length.next_multiple_of(SEGMENT);
+        self.data(result, width);
     }
 
     #[inline]

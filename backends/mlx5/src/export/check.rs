@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::plan::Plan;
 use super::rail::Rail;
+use crate::formats::firmware::{OPCODE_ATOMIC_MASKED_CS, OPCODE_ATOMIC_MASKED_FA};
 use crate::request::{Place, Work};
 use crate::sender::Sender;
 
@@ -63,7 +64,6 @@ impl<'a> Check<'a> {
             ("a NOP", Work::Nop, [PATTERN, 0]),
             ("a read", Work::Read { into: result, from: word, length }, [PATTERN; 2]),
             ("an add", Work::FetchAdd { word, result, value }, [PATTERN + 1, fetched]),
-            ("a masked add", Work::FetchAdd32 { word, result, value: 1 }, [PATTERN + 1, narrow]),
             (
                 "a compare-swap",
                 Work::CompareSwap { word, result, value, expected },
@@ -71,6 +71,17 @@ impl<'a> Check<'a> {
             ),
         ] {
             self.run(name, &work, [PATTERN, 0], after)?;
+        }
+        for (width, earlier) in [(4, narrow), (8, fetched)] {
+            // The first is an exclusive or, and the second replaces one byte whatever the word holds.
+            for (name, opcode, operands, left) in [
+                ("add", OPCODE_ATOMIC_MASKED_FA, &[0xff, !0][..], PATTERN ^ 0xff),
+                ("compare-swap", OPCODE_ATOMIC_MASKED_CS, &[!0, 0, 0xff, 0], PATTERN | 0xff),
+            ] {
+                let name = format!("a masked {name} on {width} bytes");
+                let work = Work::Masked { opcode, width, word, result, operands };
+                self.run(&name, &work, [PATTERN, 0], [left, earlier])?;
+            }
         }
         Ok(())
     }
