@@ -4,15 +4,17 @@ use halyard_tests::conformance::{self, Stalling};
 
 use crate::rails::{Meter, need_guest, plugin};
 
-/// With no cache, since one keeps memory readable after it has been deregistered.
+/// A cache keeps memory readable after it has been deregistered.
+const NO_CACHE: [(&str, &str); 1] = [("RDMA_CACHE_BYTES", "0")];
+
 macro_rules! conform {
     ($($test:ident),+) => {$(
         #[test]
         fn $test() {
             need_guest!();
             let packets = Meter::packets("rxe0");
-            conformance::$test(&|| plugin(0));
-            conformance::$test(&Stalling::around(|| plugin(0)));
+            conformance::$test(&|| plugin(&NO_CACHE));
+            conformance::$test(&Stalling::around(|| plugin(&NO_CACHE)));
             packets.assert_reached(1);
         }
     )+};

@@ -8,11 +8,8 @@ use halyard_tests::{DEADLINE, Run, again, role};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
-use crate::rails::{Loss, Meter, count, need_guest, open, pair};
+use crate::rails::{IMPATIENT, Loss, Meter, count, need_guest, open, pair};
 use crate::talk::{failure, finish, pass, pattern, until};
-
-/// A device gives up after about a second.
-const IMPATIENT: [(&str, &str); 2] = [("RDMA_RETRY_TIMEOUT", "250ms"), ("RDMA_RETRIES", "3")];
 
 #[test]
 fn lost_packets_are_sent_again() {

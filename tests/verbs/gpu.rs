@@ -46,7 +46,7 @@ extern "C" fn dma_buf(address: u64, _: usize, _: &mut Fault) -> libc::c_int {
 /// Reads between two allocations, which are freed and made again half way.
 fn transfer(protection: libc::c_int, way: &str) {
     gpu::install(&Services { inspect, dma_buf });
-    let (mut network, packets) = (Network::new(&|| plugin(1 << 30), 1), Meter::packets("rxe0"));
+    let (mut network, packets) = (Network::new(&|| plugin(&[]), 1), Meter::packets("rxe0"));
     let mut ends = [0, 0].map(|anywhere| allocate(anywhere, protection));
     for (round, length) in [100_000, 50, 100_000, 50].into_iter().enumerate() {
         if round == 2 {

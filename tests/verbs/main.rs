@@ -1,6 +1,7 @@
 //! The `verbs` suite. `in-guest.sh` runs it all in one qemu guest, on soft-RoCE.
 
 mod backend;
+mod crowd;
 mod faults;
 mod gpu;
 mod memory;

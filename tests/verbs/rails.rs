@@ -7,6 +7,9 @@ use halyard::{Endpoint, Result, Settings};
 use halyard_hal::plugin::Plugin;
 use halyard_tests::{Run, staged};
 
+/// A device gives up after about a second.
+pub const IMPATIENT: [(&str, &str); 2] = [("RDMA_RETRY_TIMEOUT", "250ms"), ("RDMA_RETRIES", "3")];
+
 /// Skips the test outside the guest.
 macro_rules! need_guest {
     () => {
@@ -45,10 +48,10 @@ pub fn pair(settings: &[(&str, &str)]) -> [Endpoint; 2] {
 }
 
 /// The bare backend on `rxe0`.
-pub fn plugin(cache_bytes: usize) -> Plugin {
+pub fn plugin(changes: &[(&str, &str)]) -> Plugin {
     let mut settings = Settings::default();
-    settings.rdma_devices = vec!["rxe0".into()];
-    (settings.rdma_cache_bytes, settings.verbs_receive_buffers) = (cache_bytes, 64);
+    (settings.rdma_devices, settings.verbs_receive_buffers) = (vec!["rxe0".into()], 64);
+    changes.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
     let file = staged("lib/halyard/backends/libhalyard_backend_verbs.so");
     halyard_select::load_plugin(&file, &settings).unwrap()
 }
