@@ -93,7 +93,7 @@ fn crowd_on_a_small_queue_passes_the_16_bit_wrap() {
 #[test]
 fn posters_wait_for_a_paused_nic_or_give_up_in_time() {
     queues("", 2, "paused");
-    queues("", 1, "stalled");
+    queues("", 1, "stalled abandoned_fetch");
 }
 
 #[test]

@@ -136,7 +136,7 @@ fn kernels_agree_with_the_plugin_and_the_vendor() {
         #[whole] SendQueue { blocks record doorbell number rank entry busy bit shape reserved turn completed failure }
         #[whole] Root { chunks tallies }
     };
-    claims.extend(constants![WINDOWS, TALLIES, MARK_BITS, POSITION, TICKET, UNLISTED]);
+    claims.extend(constants![WINDOWS, TALLIES, MARK_BITS, POSITION, TICKET, TAIL_SHIFT, UNLISTED]);
     claims.extend(constants![Shape::BY_BLOCK, Shape::BY_SM, Shape::BY_WARP]);
     claims.extend(constants![Shape::IN_HOST, Shape::DUMPS, Shape::BIG_ENDIAN_FETCHES]);
     let names = "NOP=OPCODE_NOP WRITE=OPCODE_RDMA_WRITE READ=OPCODE_RDMA_READ DUMP=OPCODE_DUMP \

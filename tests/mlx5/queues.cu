@@ -133,6 +133,32 @@ void stalled(Rig &rig) {
     rig.clean_up();
 }
 
+KERNEL(FetchInVain) {
+    u64 value;
+    EXPECT(c.get_value(c.at(s.window, s.rank), value) == Status::TimedOut);
+}
+
+KERNEL(CountTaken) {
+    u64 taken = 0;
+    for (auto &slot : s.handle.queues->fetches) taken += load_relaxed(&slot.taken, Scope::Gpu);
+    EXPECT(taken == s.argument);
+}
+
+// The word for the result of a fetch that was given up serves no other until that result has come.
+void abandoned_fetch(Rig &rig) {
+    rig.allocate(8);
+    const long before = model::get("completions");
+    CALL(halyard_device_set_timeout(rig.communicator, 20'000'000));
+    model::set("pause", 1), rig.run<FetchInVain>();
+    expect_fault(rig, HALYARD_TIMED_OUT, "timed out");
+    rig.run<CountTaken>(1, 1), model::set("pause", 0);
+    while (model::get("completions") == before) usleep(1000);
+    CALL(halyard_device_recover(rig.communicator));
+    rig.run<CountTaken>(1, 0);
+    CALL(halyard_device_set_timeout(rig.communicator, MINUTE_NS));
+    rig.clean_up();
+}
+
 KERNEL(Batch) {
     Options options;
     options.more = true, options.counter = 0;
@@ -264,6 +290,7 @@ int main(int count, char **arguments) {
         {"adjacent_stores", adjacent_stores},
         {"paused", paused},
         {"stalled", stalled},
+        {"abandoned_fetch", abandoned_fetch},
         {"crowd", crowd, true},
         {"late_writes", late_writes, true},
         {"error_completion", error_completion, true},

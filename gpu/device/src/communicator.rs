@@ -174,14 +174,17 @@ impl Communicator {
     ///
     /// If a call gave up waiting for room, what its context was given after it is dropped.
     pub fn recover(&self) -> Result<()> {
-        self.with_windows(|windows| windows.nic.as_mut().map_or(Ok(()), |nic| nic.recover()))?;
+        let is_nic_idle = self
+            .with_windows(|windows| windows.nic.as_mut().map_or(Ok(true), |nic| nic.recover()))?;
         for context in 0..self.plan.contexts {
             let (queue, mut reserved) = (self.plan.queue(context), 0u64);
             let from = self.in_home(queue + offset_of!(Queue, reserved));
             // SAFETY: both are whole words.
             unsafe { memory::copy(self.parts.gpu.as_ref(), (&raw mut reserved).cast(), from, 8) }?;
+            let is_proxy_idle =
+                self.parts.proxy.chores().run(move |proxy| proxy.recover(context, reserved))?;
             // The result of a fetch that was given up may still be on its way.
-            if self.parts.proxy.chores().run(move |proxy| proxy.recover(context, reserved))? {
+            if is_nic_idle && is_proxy_idle {
                 self.write(queue + offset_of!(Queue, fetches), &[0u8; size_of::<Fetches>()])?;
             }
             self.write(queue + offset_of!(Queue, seen_failure), &0u64)?;

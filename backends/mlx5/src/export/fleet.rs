@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::check::Check;
 use super::plan::{Mode, Plan, Seat};
 use super::rail::{Rail, RailAddress};
+use crate::bank::Entry;
 use crate::formats::direct::mlx5_wqe_av;
 use crate::sender::Sender;
 use crate::unsupported;
@@ -69,6 +70,10 @@ impl Fleet {
 
     pub fn number(&self, seat: &Seat) -> u32 {
         self.rails[seat.nic].bank.pairs[seat.pair].number
+    }
+
+    pub fn entry(&self, seat: &Seat) -> Result<Entry> {
+        self.rails[seat.nic].bank.entry(seat.pair)
     }
 
     fn terms(plan: &Plan) -> [U32; TERMS.len()] {

@@ -20,7 +20,7 @@ use self::image::Image;
 use self::plan::{Plan, Seat};
 use self::window::Window;
 use crate::bank::{Entry, Syndrome};
-use crate::formats::kernels::{POSITION, TICKET, UNLISTED, WINDOWS};
+use crate::formats::kernels::{POSITION, SendQueue, TAIL_SHIFT, TICKET, UNLISTED, WINDOWS};
 
 /// A queue's `failure` has this bit above its syndrome, so that it is never zero.
 const FAILED: u64 = 1 << 16;
@@ -39,13 +39,11 @@ fn malformed(rank: usize) -> Error {
     Error::new(ErrorKind::Protocol, format_args!("rank {rank} sent malformed mlx5 details"))
 }
 
-impl Export {
-    fn failure(fleet: &Fleet, seat: &Seat) -> Option<Syndrome> {
-        match fleet.rails[seat.nic].bank.entry(seat.pair) {
-            Ok(Entry::Failed(syndrome)) => Some(syndrome),
-            _ => None,
-        }
-    }
+/// Whether the last request that kernels have published is complete, by the queue's latest entry.
+fn has_drained(queue: &SendQueue, entry: &Entry) -> bool {
+    let mark = (queue.turn & POSITION) - (queue.turn >> TAIL_SHIFT & 7);
+    queue.completed >= mark
+        || matches!(entry, Entry::Done(last) if last.wrapping_add(1) == mark as u16)
 }
 
 // SAFETY: only a plan and what is made from it hold the GPU, and a ringer is joined as it drops.
@@ -104,7 +102,8 @@ unsafe impl Queues for Export {
             return Syndrome(code as u16).to_string();
         }
         let describe = |seat: &Seat| {
-            let (syndrome, context) = (Self::failure(&self.fleet, seat)?, seat.context);
+            let Ok(Entry::Failed(syndrome)) = self.fleet.entry(seat) else { return None };
+            let context = seat.context;
             let peer = seat.rank.map(|rank| format!(" to rank {rank}")).unwrap_or_default();
             Some(format!("an operation{peer} in context {context} had failed: {syndrome}"))
         };
@@ -113,13 +112,18 @@ unsafe impl Queues for Export {
         seats.find_map(|(_, seat)| describe(seat)).unwrap_or_default()
     }
 
-    fn recover(&mut self) -> Result<()> {
+    fn recover(&mut self) -> Result<bool> {
         let Self { fleet, image, plan, written_off, .. } = self;
+        let mut is_idle = true;
         image.mend(|index, queue| {
             // This closes the gap of a poster that gave up, and drops what was behind it.
             queue.reserved = queue.turn & TICKET;
             let seat = fleet.seats[index];
-            let Some(syndrome) = Self::failure(fleet, &seat) else { return Ok(false) };
+            let entry = fleet.entry(&seat)?;
+            let Entry::Failed(syndrome) = entry else {
+                is_idle &= has_drained(queue, &entry);
+                return Ok(false);
+            };
             if let Some(rank) = seat.rank {
                 // Only both ends together could connect it again, so it stays failed but idle.
                 (queue.turn, queue.completed) =
@@ -133,7 +137,8 @@ unsafe impl Queues for Export {
                 *queue = image.fresh_queue(plan, fleet, index);
             }
             Ok(true)
-        })
+        })?;
+        Ok(is_idle)
     }
 
     fn examine(settings: &Settings, gpu: Option<LentGpu>, every_mode: bool) -> Vec<Finding> {

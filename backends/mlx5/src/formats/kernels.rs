@@ -11,6 +11,7 @@ pub const MARK_BITS: u32 = 48;
 
 pub const POSITION: u64 = (1 << 56) - 1;
 pub const TICKET: u64 = POSITION | 3 << 62;
+pub const TAIL_SHIFT: u32 = 56;
 pub const UNLISTED: u64 = 1 << 61;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

@@ -109,9 +109,13 @@ unsafe extern "C" fn explain<Q: Queues>(instance: Instance, code: u64, reply: Re
     unsafe { enter(instance, |queues: &mut Q| reply.give(queues.explain(code).as_bytes())) };
 }
 
-unsafe extern "C" fn recover<Q: Queues>(instance: Instance, fault: &mut Fault) -> bool {
+unsafe extern "C" fn recover<Q: Queues>(
+    instance: Instance,
+    is_idle: &mut bool,
+    fault: &mut Fault,
+) -> bool {
     // SAFETY: the module's rule.
-    settle(unsafe { enter(instance, Q::recover) }, &mut (), fault)
+    settle(unsafe { enter(instance, Q::recover) }, is_idle, fault)
 }
 
 unsafe extern "C" fn examine<Q: Queues>(

@@ -141,10 +141,13 @@ impl ExportedQueues {
         String::from_utf8_lossy(&Reply::collect(ask).1.concat()).into_owned()
     }
 
-    /// Forgets failures, as far as the hardware allows. No kernel is running.
-    pub fn recover(&mut self) -> Result<()> {
+    /// Forgets failures, as far as the hardware allows, and says whether every request has ended.
+    /// No kernel is running.
+    pub fn recover(&mut self) -> Result<bool> {
+        let mut is_idle = false;
         // SAFETY: the module's rule.
-        fallible(|fault| unsafe { (self.table.recover)(self.instance, fault) })
+        fallible(|fault| unsafe { (self.table.recover)(self.instance, &mut is_idle, fault) })?;
+        Ok(is_idle)
     }
 }
 

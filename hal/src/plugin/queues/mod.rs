@@ -72,8 +72,9 @@ pub unsafe trait Queues: Send + Sized {
     /// What the code that a kernel left in a fault means.
     fn explain(&self, code: u64) -> String;
 
-    /// Forgets failures, as far as the hardware allows. No kernel is running.
-    fn recover(&mut self) -> Result<()>;
+    /// Forgets failures, as far as the hardware allows, and says whether every request has ended.
+    /// No kernel is running.
+    fn recover(&mut self) -> Result<bool>;
 
     /// Tries the mode that the settings choose, or with `every_mode` each that there is.
     fn examine(settings: &Settings, gpu: Option<LentGpu>, every_mode: bool) -> Vec<Finding>;
@@ -108,7 +109,7 @@ pub struct QueueTable {
         unsafe extern "C" fn(Instance, usize, *const Payload<'_>, usize, &mut Fault) -> bool,
     pub deregister: unsafe extern "C" fn(Instance, usize),
     pub explain: unsafe extern "C" fn(Instance, u64, Reply),
-    pub recover: unsafe extern "C" fn(Instance, &mut Fault) -> bool,
+    pub recover: unsafe extern "C" fn(Instance, &mut bool, &mut Fault) -> bool,
     /// Replies with three strings for each finding: its subject, the byte 0 or 1, and its detail.
     pub examine: unsafe extern "C" fn(&Host<'_>, Option<&GpuTable>, bool, Reply),
 }
