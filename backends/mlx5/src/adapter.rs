@@ -5,13 +5,12 @@ use std::{fmt, io};
 
 use halyard_config::Settings;
 use halyard_hal::{Error, ErrorKind, Result};
-use halyard_rdma::{Nic, Owned, Port, PortAddress, Route, check, choose_ports};
+use halyard_rdma::{Nic, Owned, Port, PortAddress, Route, check, choose_ports, unsupported};
 
 use crate::formats::direct::*;
 use crate::formats::firmware::*;
 use crate::library::{Direct, Object, Verbs};
 use crate::mailbox::Mailbox;
-use crate::unsupported;
 
 const MELLANOX: u32 = 0x02c9;
 const MELLANOX_PCI: u32 = 0x15b3;

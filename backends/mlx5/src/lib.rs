@@ -15,11 +15,5 @@ mod sender;
 mod target;
 mod uar;
 
-use halyard_hal::{Error, ErrorKind};
-
 halyard_hal::export_backend!(endpoint::Mlx5);
 halyard_hal::export_queues!(export::Export);
-
-fn unsupported(why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Unsupported, why)
-}

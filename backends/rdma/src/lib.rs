@@ -18,7 +18,7 @@ pub use address::{PortAddress, Route};
 pub use cache::{Memory, report_cache, sweep_cache};
 pub use choice::choose_ports;
 pub use gpu::on_gpu;
-pub use library::{Library, Owned, check, refused};
+pub use library::{Library, Owned, check, refused, unsupported};
 pub use nic::Nic;
 pub use port::Port;
 pub use rdma_sys as sys;

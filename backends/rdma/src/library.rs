@@ -40,7 +40,8 @@ impl Library {
     }
 }
 
-pub(crate) fn unsupported(why: impl Display) -> Error {
+/// The error for what this machine lacks.
+pub fn unsupported(why: impl Display) -> Error {
     Error::new(ErrorKind::Unsupported, why)
 }
 

@@ -15,13 +15,12 @@ use halyard_hal::{
     Card, Contact, Endpoint, Flow, Header, Peer, Reach, Registration, Rest, Result, Rights, Sink,
     Span, Transfer,
 };
-use halyard_rdma::Memory;
+use halyard_rdma::{Memory, unsupported};
 use zerocopy::IntoBytes;
 
 use self::link::Link;
 use crate::adapter::Adapter;
 use crate::uar::Uar;
-use crate::unsupported;
 
 pub struct Mlx5 {
     /// By peer.

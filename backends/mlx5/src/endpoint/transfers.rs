@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use halyard_hal::{Error, ErrorKind, Operation, Peer, Result, Sink, Span, Transfer};
-use halyard_rdma::Memory;
+use halyard_rdma::{Memory, unsupported};
 
 use crate::bank::Bank;
 use crate::pair::MESSAGE_LOG;
@@ -76,7 +76,7 @@ impl Transfers {
                 Operation::CompareSwap => {
                     Work::CompareSwap { word: remote, result: local, value, expected }
                 }
-                _ => return Err(crate::unsupported(format_args!("mlx5 has no {operation:?}"))),
+                _ => return Err(unsupported(format_args!("mlx5 has no {operation:?}"))),
             };
             self.sender.post(bank, &work)?;
         }

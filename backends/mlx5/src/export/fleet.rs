@@ -1,6 +1,7 @@
 //! All of a rank's queues: made, checked, and connected to those of the other ranks.
 
 use halyard_hal::{Error, ErrorKind, Result};
+use halyard_rdma::unsupported;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -10,7 +11,6 @@ use super::rail::{Rail, RailAddress};
 use crate::bank::Entry;
 use crate::formats::direct::mlx5_wqe_av;
 use crate::sender::Sender;
-use crate::unsupported;
 
 /// What must be the same on all ranks.
 const TERMS: [&str; 4] =

@@ -8,11 +8,11 @@ use halyard_config::Settings;
 use halyard_config::mlx5::{Mapping, Side, Transport};
 use halyard_hal::plugin::queues::{Gpu, Job, LentGpu};
 use halyard_hal::{Error, ErrorKind, Result};
+use halyard_rdma::unsupported;
 
 use crate::adapter::Adapter;
 use crate::buffer::Buffer;
 use crate::formats::kernels::{MARK_BITS, Shape};
-use crate::unsupported;
 
 /// A NIC's caches hold the state of about this many connections.
 const MOST_RC_QUEUES: usize = 1024;
