@@ -1,7 +1,8 @@
 // The GPU's side of posting: Halyard beside NVIDIA's IBGDA header, on queues of the same kind.
 //
 // The model is paused while a kernel is timed, and the queues are deep enough for all that it posts.
-// Each figure is the median of interleaved rounds, after one round whose payloads are checked.
+// Each figure is the mean of interleaved rounds, after one round whose payloads are checked. Each round
+// takes another block and queue, since the distance from an SM to an address changes a time by a fifth.
 #define NDEBUG
 #include "nvidia.cuh"
 
@@ -11,7 +12,7 @@
 
 namespace {
 
-constexpr u32 QUEUES = nvidia::MOST_QUEUES, WORDS = 8192, ROUNDS = 9;
+constexpr u32 QUEUES = nvidia::MOST_QUEUES, WORDS = 8192, ROUNDS = 32;
 // The window has a source of WORDS words, as many for each queue, and a signal.
 constexpr u64 SIGNAL = (1 + QUEUES) * WORDS * 8, SIZE = SIGNAL + 4096;
 
@@ -56,8 +57,9 @@ struct Ours {
 __device__ unsigned long long started, ended;
 __device__ nvidia::State state;
 
-// With a `stride` of 1 neighbours' words are adjacent.
-template <class Client, Kind K> __global__ void post(const __grid_constant__ Scene s, u32 count, u32 stride) {
+// The blocks from `first` on post. With a `stride` of 1 neighbours' words are adjacent.
+template <class Client, Kind K> __global__ void post(const __grid_constant__ Scene s, u32 first, u32 count, u32 stride) {
+    if (blockIdx.x < first) return;
     const Client client(s);
     if (threadIdx.x % 32 == 0) atomicMin(&started, now());
     HALYARD_ROLLED for (u32 i = threadIdx.x; i < count; i += blockDim.x) {
@@ -76,14 +78,15 @@ struct Load {
     u32 queues, threads, count, stride;
 };
 
-template <class Client, Kind K> double microseconds(Rig &rig, const Load &load, u32 count) {
+template <class Client, Kind K> double microseconds(Rig &rig, const Load &load, u32 count, u32 round = 0) {
+    const u32 skipped = std::min(round, QUEUES - load.queues), blocks = skipped + load.queues;
     unsigned long long first = ~0ull, last;
     CUDA(cudaMemcpyToSymbol(started, &first, sizeof first));
     model::set("pause", 1);
-    post<Client, K><<<load.queues, load.threads>>>(rig.scene, count, load.stride);
+    post<Client, K><<<blocks, load.threads>>>(rig.scene, skipped, count, load.stride);
     CUDA(cudaDeviceSynchronize());
     model::set("pause", 0);
-    drain<Client><<<load.queues, 1>>>(rig.scene);
+    drain<Client><<<blocks, 1>>>(rig.scene);
     // A copy that waited behind the kernel would hold up the model's, for which the kernel waits.
     CUDA(cudaDeviceSynchronize());
     CUDA(cudaMemcpyFromSymbol(&first, started, sizeof first));
@@ -109,19 +112,16 @@ template <class Client, Kind K> int registers() {
     return CUDA(cudaFuncGetAttributes(&attributes, post<Client, K>)), attributes.numRegs;
 }
 
-double median(std::vector<double> values) { return std::sort(values.begin(), values.end()), values[values.size() / 2]; }
-
 template <Kind K> void compare(Rig &rig, const Load &load) {
     verify<Ours, K>(rig, load), verify<Theirs, K>(rig, load);
-    std::vector<double> ours, theirs, ratios;
+    double ours = 0, theirs = 0;
     for (u32 round = 0; round < ROUNDS; round++) {
-        ours.push_back(microseconds<Ours, K>(rig, load, load.count));
-        theirs.push_back(microseconds<Theirs, K>(rig, load, load.count));
-        ratios.push_back(theirs.back() / ours.back());
+        ours += microseconds<Ours, K>(rig, load, load.count, round) / ROUNDS;
+        theirs += microseconds<Theirs, K>(rig, load, load.count, round) / ROUNDS;
     }
     const auto figure = [&](double time) { return load.threads == 1 ? time / load.count : load.queues * load.count / time; };
-    printf("%-34s %-4s %8.2f %8.2f %6.2fx %5d %4d\n", load.name, load.threads == 1 ? "us" : "M/s", figure(median(ours)),
-           figure(median(theirs)), median(ratios), registers<Ours, K>(), registers<Theirs, K>());
+    printf("%-34s %-4s %8.2f %8.2f %6.2fx %5d %4d\n", load.name, load.threads == 1 ? "us" : "M/s", figure(ours),
+           figure(theirs), theirs / ours, registers<Ours, K>(), registers<Theirs, K>());
 }
 
 void posting(Rig &rig) {

@@ -15,7 +15,8 @@ template <bool Inlines> class Queue {
 
     HALYARD_INLINE Status store(const Remote &to, u64 bits, u32 bytes, const Signal &signal, const Options &options) {
         const bool signals = signal.kind != Signal::None;
-        const Way way = {signals ? fleet_.atomic_lane() : fleet_.own_lane(), to.rank, options.more};
+        const Lane lane = fleet_.own_lane();
+        const Way way = {signals ? lane.for_atomics() : lane, to.rank, options.more};
         Trouble trouble = signals ? clear(way) : 0;
         if (!trouble && signals) trouble = start<Store<true>>(way, spot(to), bits, bytes, note(signal));
         else if (!trouble) trouble = start<Store<false>>(way, spot(to), bits, bytes, Note{});
@@ -36,15 +37,16 @@ template <bool Inlines> class Queue {
     HALYARD_INLINE Status atomic(Atomic operation, const Remote &word, u32 bytes, u64 value, u64 expected,
                                  const Local *result, const Options &options) {
         lends_ = fetches_ = result;
-        Trouble trouble = start<Update>({fleet_.atomic_lane(), word.rank, options.more}, operation, spot(word), bytes, value,
-                                        expected, result ? spot(*result) : Spot{0, Update::NO_RESULT});
+        const Way way = {fleet_.own_lane().for_atomics(), word.rank, options.more};
+        Trouble trouble = start<Update>(way, operation, spot(word), bytes, value, expected,
+                                        result ? spot(*result) : Spot{0, Update::NO_RESULT});
         if (!trouble && result && (bytes == 4 || fleet_.has(Shape::BIG_ENDIAN_FETCHES)))
             trouble = turn_around(result->pointer, bytes);
         return conclude(trouble, options);
     }
 
     HALYARD_INLINE Status signal(const Signal &signal, const Options &options) {
-        const Way way = {fleet_.atomic_lane(), signal.word.rank, options.more};
+        const Way way = {fleet_.own_lane().for_atomics(), signal.word.rank, options.more};
         const Trouble trouble = clear(way);
         return conclude(trouble ? trouble : start<Notify>(way, note(signal)), options);
     }
@@ -85,7 +87,7 @@ template <bool Inlines> class Queue {
 
     HALYARD_INLINE State *state() const { return fleet_.watch.state; }
     HALYARD_INLINE Status told(Trouble trouble) const { return report(fleet_.watch, trouble); }
-    HALYARD_INLINE SendQueue *latest_queue() const { return fleet_.queue(latest_.lane, latest_.rank); }
+    HALYARD_INLINE SendQueue *latest_queue() const { return fleet_.queue(latest_.lane.index, latest_.rank); }
     HALYARD_INLINE u64 *tallies(u32 counter) const { return constant(&fleet_.root->tallies) + counter * TALLIES; }
     HALYARD_INLINE Trouble await() const { return run<Plain<await_mark>>(latest_queue(), state(), mark_); }
 
@@ -110,7 +112,7 @@ template <bool Inlines> class Queue {
     // A signal follows what is in its own lane, and waits for what is in the others.
     HALYARD_INLINE Trouble clear(const Way &way) const {
         if (fleet_.lanes() == 1) return 0;
-        return run<Plain<await_other_lanes>>(fleet_.queue(0, way.rank), state(), fleet_.lane_length(), way.lane);
+        return run<Plain<await_other_lanes>>(fleet_.queue(0, way.rank), state(), fleet_.lane_length(), way.lane.index);
     }
 
     // A request ends where either of its windows has the end of a chunk. The signal goes with the
@@ -119,9 +121,9 @@ template <bool Inlines> class Queue {
         const bool signals = signal.kind != Signal::None;
         Spot remote = spot(at), local = spot(own);
         lends_ = true;
-        HALYARD_ROLLED for (u32 lane = fleet_.own_lane();;) {
+        HALYARD_ROLLED for (Lane lane = fleet_.own_lane();;) {
             const u32 piece = least<u64>(bytes, least(fleet_.chunk_left(remote.offset), fleet_.chunk_left(local.offset)));
-            const bool is_last = piece == bytes && !(signals && fleet_.nic_of(lane));
+            const bool is_last = piece == bytes && !(signals && lane.nic);
             const Way way = {lane, at.rank, more || !is_last};
             Note last = note(signal);
             if (!is_last) last.kind = Signal::None;
@@ -130,7 +132,7 @@ template <bool Inlines> class Queue {
             else if (!trouble) trouble = start<Copy<false>>(way, opcode, remote, local, piece, Note{});
             if (trouble || is_last) return trouble;
             remote.offset += piece, local.offset += piece;
-            if ((bytes -= piece) == 0) lane -= fleet_.nic_of(lane);
+            if ((bytes -= piece) == 0) lane = lane.for_atomics();
         }
     }
 

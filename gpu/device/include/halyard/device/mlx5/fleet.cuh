@@ -12,6 +12,14 @@ struct Spot {
     u32 window;
 };
 
+// One of a context's lanes, and the NIC that it is on.
+struct Lane {
+    u16 index, nic;
+
+    // Two NICs' atomics are not atomic with each other, so all go through the first.
+    HALYARD_INLINE Lane for_atomics() const { return {u16(index - nic), 0}; }
+};
+
 struct Fleet {
     Watch watch;
     Root *root;
@@ -27,18 +35,12 @@ struct Fleet {
     HALYARD_INLINE bool has(Shape::Flag flag) const { return shape().flags & flag; }
     HALYARD_INLINE u32 lanes() const { return shape().exclusive + shape().shared; }
     HALYARD_INLINE u32 lane_length() const { return shape().vector_segments ? 1 : ranks; }
-    HALYARD_INLINE u32 nic_of(u32 lane) const { return shape().nics == 1 ? 0 : lane % shape().nics; }
 
-    HALYARD_INLINE u32 own_lane() const {
-        if (lanes() == 1) return 0;
+    HALYARD_INLINE Lane own_lane() const {
+        if (lanes() == 1) return {};
         const u32 number = poster(shape().mapping), exclusive = shape().exclusive;
-        return number < exclusive ? number : exclusive + (number - exclusive) % shape().shared;
-    }
-
-    // Two NICs' atomics are not atomic with each other, so all go through the first.
-    HALYARD_INLINE u32 atomic_lane() const {
-        const u32 lane = own_lane();
-        return lane - nic_of(lane);
+        const u32 index = number < exclusive ? number : exclusive + (number - exclusive) % shape().shared;
+        return {u16(index), u16(index % shape().nics)};
     }
 
     HALYARD_INLINE Port *port(int owner, u32 nic) const {

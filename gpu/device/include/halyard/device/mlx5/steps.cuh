@@ -16,7 +16,7 @@ struct Note {
 
 // Where a step posts, and whether more follows.
 struct Way {
-    u32 lane;
+    Lane lane;
     int rank;
     bool more;
 };
@@ -41,15 +41,15 @@ HALYARD_INLINE Sent send(const Fleet &fleet, const Way &way, const Request &requ
     // With several NICs, what follows may take another queue.
     const bool more = way.more && fleet.shape().nics == 1;
     Sent sent = {};
-    sent.trouble = post<MayJoin>(fleet.queue(way.lane, way.rank), fleet.watch.state, fleet.shape(),
-                                 fleet.port(way.rank, fleet.nic_of(way.lane)), way.rank, request, signal, more, sent.mark);
+    sent.trouble = post<MayJoin>(fleet.queue(way.lane.index, way.rank), fleet.watch.state, fleet.shape(),
+                                 fleet.port(way.rank, way.lane.nic), way.rank, request, signal, more, sent.mark);
     return sent;
 }
 
 // With `Signals` false, a step is made without the code for its note.
 template <bool Signals> struct Store {
     static HALYARD_INLINE Sent run(Fleet fleet, Way way, Spot to, u64 bits, u32 bytes, Note note) {
-        const Request request = store(fleet.remote(way.rank, fleet.nic_of(way.lane), to), bits, bytes);
+        const Request request = store(fleet.remote(way.rank, way.lane.nic, to), bits, bytes);
         return send<!Signals>(fleet, way, request, Signals ? request_for(fleet, way.rank, note) : Request());
     }
 };
@@ -59,10 +59,10 @@ template <bool Signals> struct Copy {
     static HALYARD_INLINE Sent run(Fleet fleet, Way way, u32 opcode, Spot remote, Spot local, u32 bytes, Note note) {
         Request request = nop();
         if (bytes) {
-            const Place own = fleet.local(fleet.nic_of(way.lane), local);
+            const Place own = fleet.local(way.lane.nic, local);
             // The NIC does not reach host memory through the GPU's cache.
             if (own.in_host) fence(Scope::System);
-            request = transfer(opcode, fleet.remote(way.rank, fleet.nic_of(way.lane), remote), own, bytes);
+            request = transfer(opcode, fleet.remote(way.rank, way.lane.nic, remote), own, bytes);
         }
         return send(fleet, way, request, Signals ? request_for(fleet, way.rank, note) : Request());
     }

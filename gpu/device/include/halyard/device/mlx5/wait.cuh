@@ -99,14 +99,23 @@ template <class Done> HALYARD_INLINE Trouble until(SendQueue *queue, State *stat
     return trouble(status, subject, peer, u16(mark - load_relaxed(&queue->completed, Scope::Gpu)));
 }
 
-// The caller has the turn, and the NIC can see all blocks before `end`.
-HALYARD_INLINE void announce(const SendQueue *queue, u32 end, bool in_host) {
-    u64 *const doorbell = constant(&queue->doorbell);
-    const u32 number = constant(&queue->number);
-    store_relaxed(constant(&queue->record), big32(end & 0xffff), Scope::System);
-    fence_for_nic(in_host);
-    if (doorbell) ring(doorbell, pair(big32((end & 0xffff) << 8), big32(number << 8)));
-}
+// A queue's doorbell and its record. It is made before a fence, which hides the time to load it.
+class Doorbell {
+  public:
+    HALYARD_INLINE explicit Doorbell(const SendQueue *queue)
+        : word_(constant(&queue->doorbell)), record_(constant(&queue->record)), number_(constant(&queue->number)) {}
+
+    // The caller has the turn, and the NIC can see all blocks before `end`.
+    HALYARD_INLINE void announce(u32 end, bool in_host) const {
+        store_relaxed(record_, big32(end & 0xffff), Scope::System);
+        fence_for_nic(in_host);
+        if (word_) ring(word_, pair(big32((end & 0xffff) << 8), big32(number_ << 8)));
+    }
+
+  private:
+    u64 *word_;
+    u32 *record_, number_;
+};
 
 // Takes a turn with no blocks, if `turn` is current and nobody has a ticket. Between two posts there
 // is at most one to ring and one to unlist, so a stale `turn` never matches.
@@ -120,8 +129,9 @@ HALYARD_INLINE void ring_if_stalled(SendQueue *queue) {
     const u64 turn = load_relaxed(&queue->turn, Scope::Gpu);
     if (!(turn & UNRUNG) || !take_empty_turn(queue, turn)) return;
     const bool in_host = queue->shape.flags & Shape::IN_HOST;
+    const Doorbell doorbell(queue);
     fence_for_nic(in_host);
-    announce(queue, turn, in_host);
+    doorbell.announce(turn, in_host);
     store_relaxed(&queue->turn, turn + EMPTY_TURN - UNRUNG, Scope::Gpu);
 }
 
