@@ -204,6 +204,7 @@ impl AnyLock {
     }
 
     /// Whether it is a [`NoLock`].
+    #[inline]
     pub fn is_none(&self) -> bool {
         matches!(self.0, Policy::None(_))
     }

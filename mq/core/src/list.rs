@@ -32,6 +32,16 @@ struct Node<T> {
     value: T,
 }
 
+#[inline(always)]
+fn link<T>(nodes: &mut [Node<T>], list: &mut List, index: u32) {
+    let previous = std::mem::replace(&mut list.tail, index);
+    (nodes[index as usize].previous, nodes[index as usize].next) = (previous, NONE);
+    match nodes.get_mut(previous as usize) {
+        Some(node) => node.next = index,
+        None => list.head = index,
+    }
+}
+
 /// The nodes of any number of lists, by index. An index is in at most one of them.
 ///
 /// Either the caller chooses every index, or [`Nodes::push_spare`] does.
@@ -66,25 +76,25 @@ impl<T: Copy + Default> Nodes<T> {
     /// Appends a node that is in no list, with the value that it has.
     #[inline(always)]
     pub fn link(&mut self, list: &mut List, index: u32) {
-        let (nodes, previous) = (&mut self.nodes[..], std::mem::replace(&mut list.tail, index));
-        (nodes[index as usize].previous, nodes[index as usize].next) = (previous, NONE);
-        match nodes.get_mut(previous as usize) {
-            Some(node) => node.next = index,
-            None => list.head = index,
-        }
+        link(&mut self.nodes, list, index);
     }
 
-    /// Appends `value` at an index that is not in use, and returns that.
+    /// Appends `value` at an index that is not in use, if there is one, and returns that.
     #[inline(always)]
-    pub fn push_spare(&mut self, list: &mut List, value: T) -> u32 {
+    pub fn push_spare(&mut self, list: &mut List, value: T) -> Option<u32> {
+        let (index, nodes) = (self.released, &mut self.nodes[..]);
+        let node = nodes.get_mut(index as usize)?;
+        (self.released, node.value) = (node.next, value);
+        link(nodes, list, index);
+        Some(index)
+    }
+
+    /// Makes sure that there is an index not in use.
+    #[inline(always)]
+    pub fn keep_a_spare(&mut self) {
         if self.released as usize >= self.nodes.len() {
             self.add_spare();
         }
-        let (index, node) = (self.released, &mut self.nodes[self.released as usize]);
-        self.released = node.next;
-        node.value = value;
-        self.link(list, index);
-        index
     }
 
     #[cold]

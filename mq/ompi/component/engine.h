@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+struct ompi_communicator_t;
+struct ompi_request_t;
 struct opal_convertor_t;
 
 #define ENGINE_ADDRESS_ROOM 64
@@ -57,6 +59,10 @@ bool engine_report_if_lost(uint32_t peer);
 
 /* Sends a short message if nothing is in its way, and says whether it did. */
 bool engine_send_at_once(struct label label, struct data data);
+/* The same where the engine has no lock. It returns 0, or else hands over to send_bytes_in_turn, so
+ * its caller need save no registers. */
+int engine_send_bytes(struct label label, struct data data, struct ompi_communicator_t *comm,
+                      struct ompi_request_t **handle);
 void engine_send(struct label label, struct data data, struct opal_convertor_t *convertor,
                  struct operation *operation, bool synchronous);
 /* Copies the data from whatever memory it is in, and says whether it could. */
@@ -89,4 +95,6 @@ struct data convertor_next_run(struct opal_convertor_t *convertor);
 void request_ended(struct operation *operation);
 /* Ends a request's operation well, unless that could run code of Open MPI's, and says whether it did. */
 bool request_end_quietly(struct operation *operation, int tag, int rank, size_t length);
+int send_bytes_in_turn(struct label label, struct data data, struct ompi_communicator_t *comm,
+                       struct ompi_request_t **handle);
 _Noreturn void component_abort(void);

@@ -6,12 +6,6 @@
 #include "peers.h"
 #include "request.h"
 
-ALWAYS_INLINE bool sent_at_once(struct layout layout, struct label label,
-                                mca_pml_base_send_mode_t mode) {
-    return OPAL_LIKELY(mode != MCA_PML_BASE_SEND_SYNCHRONOUS && is_contiguous(layout) &&
-                       engine_send_at_once(label, data_of(layout)));
-}
-
 /* Copies the message to the attached buffer, and sends it from there by a request of our own. */
 static int send_buffered(struct layout layout, struct label label, ompi_communicator_t *comm) {
     size_t length = data_of(layout).length;
@@ -53,13 +47,9 @@ static void post(struct request *request, struct layout layout, struct label lab
                 &request->operation, mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
 }
 
-static NEVER_INLINE int send_in_turn(const void *buffer, size_t count, ompi_datatype_t *type,
-                                     int rank, int tag, mca_pml_base_send_mode_t mode,
-                                     ompi_communicator_t *comm, ompi_request_t **handle) {
-    struct layout layout = {buffer, count, type};
-    struct label label = label_to(comm, peer_of(comm, rank), tag);
-    if (mode == MCA_PML_BASE_SEND_BUFFERED)
-        return send_buffered(layout, label, comm);
+/* With no `handle`, it returns when the send is complete. */
+static int send_in_turn(struct layout layout, struct label label, mca_pml_base_send_mode_t mode,
+                        ompi_communicator_t *comm, ompi_request_t **handle) {
     if (handle) {
         struct request *request = request_take(comm);
         if (!request)
@@ -79,22 +69,47 @@ static NEVER_INLINE int send_in_turn(const void *buffer, size_t count, ompi_data
     return operation_status(&operation, MPI_STATUS_IGNORE);
 }
 
+int send_bytes_in_turn(struct label label, struct data data, ompi_communicator_t *comm,
+                       ompi_request_t **handle) {
+    if (opal_using_threads() && engine_send_at_once(label, data))
+        return MPI_SUCCESS;
+    struct layout layout = {data.address, data.length, MPI_BYTE};
+    return send_in_turn(layout, label, MCA_PML_BASE_SEND_STANDARD, comm, handle);
+}
+
+static NEVER_INLINE int send_in_full(const void *buffer, size_t count, ompi_datatype_t *type,
+                                     int rank, int tag, mca_pml_base_send_mode_t mode,
+                                     ompi_communicator_t *comm, ompi_request_t **handle) {
+    struct layout layout = {buffer, count, type};
+    struct label label = label_to(comm, peer_of(comm, rank), tag);
+    if (mode != MCA_PML_BASE_SEND_SYNCHRONOUS && is_contiguous(layout) &&
+        engine_send_at_once(label, data_of(layout)))
+        return MPI_SUCCESS;
+    if (mode == MCA_PML_BASE_SEND_BUFFERED)
+        return send_buffered(layout, label, comm);
+    return send_in_turn(layout, label, mode, comm, handle);
+}
+
+ALWAYS_INLINE int begin(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
+                       mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                       ompi_request_t **handle) {
+    uint32_t peer = known_peer(comm, rank);
+    if (OPAL_UNLIKELY(mode != MCA_PML_BASE_SEND_STANDARD || !is_dense(type) || peer == UINT32_MAX))
+        return send_in_full(buffer, count, type, rank, tag, mode, comm, handle);
+    return engine_send_bytes(label_to(comm, peer, tag), data_of((struct layout){buffer, count, type}),
+                             comm, handle);
+}
+
 int pml_send(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
              mca_pml_base_send_mode_t mode, ompi_communicator_t *comm) {
-    struct layout layout = {buffer, count, type};
-    if (sent_at_once(layout, label_to(comm, known_peer(comm, rank), tag), mode))
-        return MPI_SUCCESS;
-    return send_in_turn(buffer, count, type, rank, tag, mode, comm, NULL);
+    return begin(buffer, count, type, rank, tag, mode, comm, NULL);
 }
 
 int pml_isend(const void *buffer, size_t count, ompi_datatype_t *type, int rank, int tag,
               mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **handle) {
-    struct layout layout = {buffer, count, type};
     /* Open MPI's one request that is always complete. */
     *handle = &ompi_request_empty;
-    if (sent_at_once(layout, label_to(comm, known_peer(comm, rank), tag), mode))
-        return MPI_SUCCESS;
-    return send_in_turn(buffer, count, type, rank, tag, mode, comm, handle);
+    return begin(buffer, count, type, rank, tag, mode, comm, handle);
 }
 
 static void start_send(struct request *request) {

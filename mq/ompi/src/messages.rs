@@ -1,6 +1,6 @@
 //! Sending, receiving, probing and progress. Each function's contract is in `component/engine.h`.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use halyard::raw::{Engine, MatchedQueue, RequestId, SendMode, Shared, Started};
@@ -9,7 +9,14 @@ use halyard::{Claim, Result};
 use crate::data::{Convertor, Data};
 use crate::label::Label;
 use crate::operation::{Ended, Ending, Pending};
-use crate::process::{report, with_engine};
+use crate::process::{report, with_engine, with_unlocked_engine};
+
+/// A pointer that only passes through.
+type Opaque = *mut c_void;
+
+unsafe extern "C" {
+    fn send_bytes_in_turn(label: Label, data: Data, comm: Opaque, handle: Opaque) -> c_int;
+}
 
 /// Polls that a blocking call makes before the rest of Open MPI gets a turn.
 const POLLS_PER_TURN: u32 = 32;
@@ -98,6 +105,23 @@ unsafe extern "C" fn engine_send_at_once(label: Label, data: Data) -> bool {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn engine_send_bytes(
+    label: Label,
+    data: Data,
+    comm: Opaque,
+    handle: Opaque,
+) -> c_int {
+    // SAFETY: the header's contract.
+    unsafe {
+        let sent = with_unlocked_engine(
+            #[inline(always)]
+            |engine| engine.send_at_once(label.peer(), label.tag(), data.span()).then_some(0),
+        );
+        sent.unwrap_or_else(|| send_bytes_in_turn(label, data, comm, handle))
+    }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn engine_send(
     label: Label,
     data: Data,
@@ -148,7 +172,27 @@ unsafe extern "C" fn engine_receive(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn engine_receive_exact(label: Label, data: Data, operation: Pending) -> c_int {
-    // SAFETY: the header's contract. While the lock is held, no other thread can end the operation.
+    // SAFETY: the header's contract.
+    unsafe {
+        let posted = with_unlocked_engine(
+            #[inline(always)]
+            |engine| {
+                engine.append_receive(label.exact_selector(), data.span(), operation.context())
+            },
+        );
+        let Some(request) = posted else { return receive_exact(label, data, operation) };
+        *operation.id() = request.0;
+        0
+    }
+}
+
+/// Apart, so that the way above calls nothing and saves no registers.
+///
+/// # Safety
+/// As for `engine_receive_exact`.
+#[inline(never)]
+unsafe extern "C" fn receive_exact(label: Label, data: Data, operation: Pending) -> c_int {
+    // SAFETY: the caller's promise. While the lock is held, no other thread can end the operation.
     unsafe {
         with_engine(|shared| {
             let (mut engine, selector) = (shared.lock(), label.exact_selector());

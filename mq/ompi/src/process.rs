@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::slice;
 use std::sync::{Mutex, PoisonError};
 
-use halyard::raw::{Pacer, Shared};
+use halyard::raw::{Engine, Pacer, Shared};
 use halyard::{Address, Endpoint, Error, Result};
 
 unsafe extern "C" {
@@ -48,6 +48,21 @@ pub unsafe fn with_engine<R>(call: impl FnOnce(&Shared) -> R) -> R {
         #[inline(always)]
         || call(unsafe { (*ENGINE.0.get()).assume_init_ref() }),
     )
+}
+
+/// Runs `call` if the engine has no lock.
+///
+/// # Safety
+/// The engine is open, and `call` runs no code of Open MPI's.
+#[inline(always)]
+pub unsafe fn with_unlocked_engine<R>(call: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+    // SAFETY: the caller's promise. Whatever Open MPI does under the lock sends and receives nothing.
+    unsafe {
+        with_engine(
+            #[inline(always)]
+            |shared| call(shared.unlocked()?),
+        )
+    }
 }
 
 /// Logs the cause that an MPI error code cannot carry. One lost peer fails many operations, and is

@@ -133,6 +133,28 @@ pub unsafe fn fill_past_caches(
 }
 
 impl Engine {
+    /// The part of [`Engine::receive_at_once`] that calls nothing: with no message waiting, it appends
+    /// the receive to a list that has room.
+    ///
+    /// # Safety
+    /// As for that method.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn append_receive(
+        &mut self,
+        selector: Selector,
+        span: Span,
+        context: u64,
+    ) -> Option<RequestId> {
+        let state = &mut self.state;
+        if may_be_on_gpu(span) || state.messages.len() > 0 || !state.can_hear_from(selector.source)
+        {
+            return None;
+        }
+        let waiting = Waiting { target: Target::Host(span), context };
+        state.posted.append(Pattern::new(selector), waiting).map(|handle| RequestId(handle.0))
+    }
+
     /// Starts a receive if it has only to wait, or to take a short message. After `None` nothing has
     /// happened, and [`MatchedQueue::receive`](halyard_hal::MatchedQueue::receive) does whatever
     /// else it takes.
@@ -157,7 +179,7 @@ impl Engine {
         if !state.can_hear_from(selector.source) || state.flow.is_over_headers() {
             return None;
         }
-        let target = Target::Host(span.with_kind(MemoryKind::Host));
+        let target = Target::Host(span);
         Some(Started::Waiting(RequestId(state.posted.push(pattern, Waiting { target, context }).0)))
     }
 

@@ -14,7 +14,8 @@ pub struct Posted<T> {
     nodes: Nodes<Entry<T>>,
     unfiled: List,
     posts: u64,
-    length: usize,
+    /// How many of those have left.
+    released: u64,
     table: Table,
     /// The age of the newest receive that was ever filed.
     filed_up_to: u64,
@@ -41,18 +42,31 @@ fn handle(index: u32, age: u64) -> Handle {
 impl<T: Copy + Default> Posted<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.length
+        (self.posts - self.released) as usize
     }
 
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) -> Handle {
-        let age = self.posts + 1;
-        (self.posts, self.length) = (age, self.length + 1);
-        let index = self.nodes.push_spare(&mut self.unfiled, Entry { pattern, age, value });
+        self.nodes.keep_a_spare();
+        let handle = self.push_unfiled(pattern, value).expect("there is a spare node");
         if self.habit.is_scattered() {
             self.file_all();
         }
-        handle(index, age)
+        handle
+    }
+
+    /// [`Posted::push`], unless that would allocate or file.
+    #[inline(always)]
+    pub fn append(&mut self, pattern: Pattern, value: T) -> Option<Handle> {
+        if self.habit.is_scattered() { None } else { self.push_unfiled(pattern, value) }
+    }
+
+    #[inline(always)]
+    fn push_unfiled(&mut self, pattern: Pattern, value: T) -> Option<Handle> {
+        let age = self.posts + 1;
+        let index = self.nodes.push_spare(&mut self.unfiled, Entry { pattern, age, value })?;
+        self.posts = age;
+        Some(handle(index, age))
     }
 
     /// Every waiting receive, in no order.
@@ -92,7 +106,7 @@ impl<T: Copy + Default> Posted<T> {
 
     #[inline(always)]
     fn release(&mut self, index: u32) -> &T {
-        self.length -= 1;
+        self.released += 1;
         let entry = self.nodes.release(index);
         entry.age = 0;
         &entry.value

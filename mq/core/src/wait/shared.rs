@@ -63,7 +63,20 @@ impl<T: AsMut<Engine>> Shared<T> {
         Self::with_lock(unsafe { AnyLock::none() }, value)
     }
 
+    /// The value, if it takes no lock. Then no waiter can be asleep either.
+    ///
+    /// # Safety
+    /// Nothing else uses the value while the reference lives.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref, reason = "the caller's promise stands in for the lock")]
+    pub unsafe fn unlocked(&self) -> Option<&mut T> {
+        // SAFETY: the caller's promise.
+        (!self.takes_a_lock()).then(|| unsafe { &mut (*self.guarded.data_ptr()).value })
+    }
+
     /// Whether threads may use it at once.
+    #[inline(always)]
     pub(crate) fn takes_a_lock(&self) -> bool {
         // SAFETY: the lock is only looked at.
         !unsafe { self.guarded.raw() }.is_none()
