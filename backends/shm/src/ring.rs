@@ -164,6 +164,7 @@ impl Producer {
     }
 
     /// Writes a payload into the ring's bytes, and points the current slot at it.
+    #[inline(always)]
     fn fill_bytes(
         &mut self,
         capacity: usize,

@@ -112,14 +112,21 @@ impl Links {
 
 impl State {
     /// The peer's link, made now if the service thread knows the peer and we did not yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn meet(&mut self, peer: Peer) -> Option<&mut Link> {
-        if self.links.get(peer).is_none() && self.service.knows(peer) {
+        if self.links.get(peer).is_none() {
+            self.add_link(peer);
+        }
+        self.links.get(peer)
+    }
+
+    #[cold]
+    fn add_link(&mut self, peer: Peer) {
+        if self.service.knows(peer) {
             let links = &mut self.links.0;
             links.resize_with(links.len().max(peer.index() + 1), || None);
             links[peer.index()] = Some(Box::default());
         }
-        self.links.get(peer)
     }
 
     /// Has progress send what the peer's link holds.
