@@ -38,28 +38,46 @@ pub trait Backend: Endpoint + Sized {
 }
 
 struct Guest<B> {
-    backend: B,
+    /// A panic drops it, so that its transfers stop before the host hears that its peers failed.
+    backend: Option<B>,
     /// Keeps the descriptor that the host borrows open.
     card: Card,
     attached: Vec<Peer>,
-    /// After a panic the backend is not called again, and all its peers fail.
-    panicked: bool,
 }
 
 fn panicked() -> Error {
     Error::new(ErrorKind::System, "a backend plugin has panicked")
 }
 
-/// Runs `call` on the instance, or gives `None` if that panics or has panicked before.
 #[inline(always)]
-unsafe fn enter<B, T>(instance: Instance, call: impl FnOnce(&mut Guest<B>) -> T) -> Option<T> {
+pub(super) fn guarded<T>(call: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(call)).ok()
+}
+
+#[inline(always)]
+unsafe fn guest<'a, B>(instance: Instance) -> &'a mut Guest<B> {
     // SAFETY: the module's rule.
-    let guest = unsafe { &mut *instance.cast::<Guest<B>>() };
-    if guest.panicked {
-        return None;
+    unsafe { &mut *instance.cast() }
+}
+
+/// Runs `call` on the backend, or gives `None` if that panics or has panicked before.
+#[inline(always)]
+unsafe fn enter<B, T>(instance: Instance, call: impl FnOnce(&mut B) -> T) -> Option<T> {
+    // SAFETY: the module's rule.
+    let place = unsafe { &mut guest(instance).backend };
+    let backend = place.as_mut()?;
+    let result = guarded(|| call(backend));
+    if result.is_none() {
+        guarded(|| drop(place.take()));
     }
-    let result = catch_unwind(AssertUnwindSafe(|| call(guest)));
-    result.map_err(|_| guest.panicked = true).ok()
+    result
+}
+
+/// As [`enter`], but a panic spares the backend: it is unchanged, and its descriptor may be on loan.
+unsafe fn look<B, T>(instance: Instance, call: impl FnOnce(&B) -> T) -> Option<T> {
+    // SAFETY: the module's rule.
+    let backend = unsafe { guest(instance) }.backend.as_ref()?;
+    guarded(|| call(backend))
 }
 
 /// Stores a result in the one of its two places that it belongs in.
@@ -121,23 +139,23 @@ unsafe extern "C" fn open<B: Backend>(
         let settings = unsafe { adopt(host) };
         let backend = if one_sided { B::open_one_sided } else { B::open }(&settings)?;
         debug!("opened the plugin {}", std::any::type_name::<B>());
-        let guest = Guest { card: backend.card(), backend, attached: Vec::new(), panicked: false };
+        let guest = Guest { card: backend.card(), backend: Some(backend), attached: Vec::new() };
         Ok(Box::into_raw(Box::new(guest)).cast())
     };
     let mut instance = std::ptr::null_mut();
-    settle(catch_unwind(AssertUnwindSafe(make)).ok(), &mut instance, fault);
+    settle(guarded(make), &mut instance, fault);
     instance
 }
 
 unsafe extern "C" fn close<B: Backend>(instance: Instance) {
     // SAFETY: the module's rule; the host does not use the instance again.
     let guest = unsafe { Box::from_raw(instance.cast::<Guest<B>>()) };
-    _ = catch_unwind(AssertUnwindSafe(|| drop(guest)));
+    guarded(|| drop(guest));
 }
 
 unsafe extern "C" fn card<B: Backend>(instance: Instance, card: &mut RawCard) {
     // SAFETY: the module's rule.
-    unsafe { enter::<B, _>(instance, |guest| *card = RawCard::of(&guest.card)) };
+    *card = RawCard::of(unsafe { &guest::<B>(instance).card });
 }
 
 unsafe extern "C" fn attach<B: Backend>(
@@ -147,25 +165,26 @@ unsafe extern "C" fn attach<B: Backend>(
     reach: &mut Reach,
     fault: &mut Fault,
 ) -> bool {
-    let attach = |guest: &mut Guest<B>| {
+    let attach = |backend: &mut B| {
         // SAFETY: the module's rule.
         let (card, socket) = unsafe { (contact.card.to_card()?, duplicate(contact.socket)?) };
         let (known_as, process) = (contact.known_as, Some(contact.process).filter(|&it| it != 0));
-        let reach = guest.backend.attach(peer, Contact { card, known_as, socket, process })?;
-        guest.attached.push(peer);
-        Ok(reach)
+        backend.attach(peer, Contact { card, known_as, socket, process })
     };
     // SAFETY: the module's rule.
-    settle(unsafe { enter(instance, attach) }, reach, fault)
+    unsafe {
+        let is_attached = settle(enter(instance, attach), reach, fault);
+        guest::<B>(instance).attached.extend(is_attached.then_some(peer));
+        is_attached
+    }
 }
 
 unsafe extern "C" fn detach<B: Backend>(instance: Instance, peer: Peer, sink: &RawSink) {
-    let detach = |guest: &mut Guest<B>| {
-        guest.attached.retain(|&other| other != peer);
-        guest.backend.detach(peer, &mut HostSink(sink));
-    };
     // SAFETY: the module's rule.
-    unsafe { enter(instance, detach) };
+    unsafe {
+        guest::<B>(instance).attached.retain(|&other| other != peer);
+        enter::<B, _>(instance, |backend| backend.detach(peer, &mut HostSink(sink)));
+    }
 }
 
 unsafe extern "C" fn send<B: Backend>(
@@ -175,7 +194,7 @@ unsafe extern "C" fn send<B: Backend>(
     payload: Payload<'_>,
 ) -> bool {
     // SAFETY: the module's rule.
-    unsafe { enter::<B, _>(instance, |it| it.backend.send(peer, *header, payload)) == Some(true) }
+    unsafe { enter::<B, _>(instance, |backend| backend.send(peer, *header, payload)) == Some(true) }
 }
 
 unsafe extern "C" fn send_with<B: Backend>(
@@ -189,7 +208,7 @@ unsafe extern "C" fn send_with<B: Backend>(
     unsafe {
         let fill =
             |room: &mut [_]| (filler.fill)(filler.context, room.as_mut_ptr() as _, room.len());
-        enter::<B, _>(instance, |it| it.backend.send_with(peer, *header, capacity, fill))
+        enter::<B, _>(instance, |backend| backend.send_with(peer, *header, capacity, fill))
             == Some(true)
     }
 }
@@ -197,9 +216,9 @@ unsafe extern "C" fn send_with<B: Backend>(
 unsafe extern "C" fn poll<B: Backend>(instance: Instance, sink: &RawSink) -> bool {
     let mut sink = HostSink(sink);
     // SAFETY: the module's rule.
-    unsafe { enter::<B, _>(instance, |guest| guest.backend.poll(&mut sink)) }.unwrap_or_else(|| {
+    unsafe { enter::<B, _>(instance, |backend| backend.poll(&mut sink)) }.unwrap_or_else(|| {
         // SAFETY: the module's rule.
-        let attached = std::mem::take(unsafe { &mut (*instance.cast::<Guest<B>>()).attached });
+        let attached = std::mem::take(unsafe { &mut guest::<B>(instance).attached });
         attached.iter().for_each(|&peer| sink.failed(peer, panicked()));
         !attached.is_empty()
     })
@@ -207,7 +226,7 @@ unsafe extern "C" fn poll<B: Backend>(instance: Instance, sink: &RawSink) -> boo
 
 unsafe extern "C" fn flushed<B: Backend>(instance: Instance, peer: Peer) -> bool {
     // SAFETY: the module's rule.
-    unsafe { enter::<B, _>(instance, |guest| guest.backend.flushed(peer)) == Some(true) }
+    unsafe { enter::<B, _>(instance, |backend| backend.flushed(peer)) == Some(true) }
 }
 
 unsafe extern "C" fn get<B: Backend>(
@@ -218,7 +237,7 @@ unsafe extern "C" fn get<B: Backend>(
     fault: &mut Fault,
 ) -> bool {
     // SAFETY: the module's rule, and the promise of the host's caller.
-    let result = unsafe { enter::<B, _>(instance, |it| it.backend.get(peer, *local, address)) };
+    let result = unsafe { enter::<B, _>(instance, |backend| backend.get(peer, *local, address)) };
     settle(result, &mut (), fault)
 }
 
@@ -230,13 +249,13 @@ unsafe extern "C" fn register<B: Backend>(
     fault: &mut Fault,
 ) -> bool {
     // SAFETY: the module's rule, and the promise of the host's caller.
-    let result = unsafe { enter::<B, _>(instance, |it| it.backend.register(*span, rights)) };
+    let result = unsafe { enter::<B, _>(instance, |backend| backend.register(*span, rights)) };
     settle(result, registration, fault)
 }
 
 unsafe extern "C" fn deregister<B: Backend>(instance: Instance, registration: Registration) {
     // SAFETY: the module's rule.
-    unsafe { enter::<B, _>(instance, |guest| guest.backend.deregister(registration)) };
+    unsafe { enter::<B, _>(instance, |backend| backend.deregister(registration)) };
 }
 
 unsafe extern "C" fn start<B: Backend>(
@@ -245,23 +264,23 @@ unsafe extern "C" fn start<B: Backend>(
     transfer: &Transfer,
 ) -> bool {
     // SAFETY: the module's rule, and the promise of the host's caller.
-    unsafe { enter::<B, _>(instance, |guest| guest.backend.start(peer, transfer)) == Some(true) }
+    unsafe { enter::<B, _>(instance, |backend| backend.start(peer, transfer)) == Some(true) }
 }
 
 unsafe extern "C" fn arm<B: Backend>(instance: Instance) -> Rest {
     // SAFETY: the module's rule.
-    unsafe { enter::<B, _>(instance, |guest| guest.backend.arm()) }.unwrap_or(Rest::Timed)
+    unsafe { enter::<B, _>(instance, |backend| backend.arm()) }.unwrap_or(Rest::Timed)
 }
 
 unsafe extern "C" fn disarm<B: Backend>(instance: Instance) {
     // SAFETY: the module's rule.
-    unsafe { enter::<B, _>(instance, |guest| guest.backend.disarm()) };
+    unsafe { enter::<B, _>(instance, |backend| backend.disarm()) };
 }
 
 unsafe extern "C" fn wait_descriptor<B: Backend>(instance: Instance) -> c_int {
-    let number = |guest: &mut Guest<B>| Some(guest.backend.wait_descriptor()?.as_raw_fd());
+    let number = |backend: &B| Some(backend.wait_descriptor()?.as_raw_fd());
     // SAFETY: the module's rule.
-    unsafe { enter(instance, number) }.flatten().unwrap_or(-1)
+    unsafe { look(instance, number) }.flatten().unwrap_or(-1)
 }
 
 unsafe extern "C" fn counters<B: Backend>(instance: Instance, reporter: Reporter) {
@@ -269,7 +288,7 @@ unsafe extern "C" fn counters<B: Backend>(instance: Instance, reporter: Reporter
     unsafe {
         let mut report =
             |name: &str, value| (reporter.report)(reporter.context, name.as_bytes().into(), value);
-        enter::<B, _>(instance, |guest| guest.backend.counters(&mut report));
+        look::<B, _>(instance, |backend| backend.counters(&mut report));
     }
 }
 
@@ -299,5 +318,90 @@ impl Sink for HostSink<'_> {
     fn failed(&mut self, peer: Peer, error: Error) {
         // SAFETY: the function gets its own context.
         unsafe { (self.0.failed)(self.0.context, peer, &error.into()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::MaybeUninit;
+    use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+    use crate::plugin::Plugin;
+
+    static STOPPED: AtomicBool = AtomicBool::new(false);
+
+    /// It panics in a send.
+    struct Fragile;
+
+    impl Drop for Fragile {
+        fn drop(&mut self) {
+            STOPPED.store(true, Relaxed);
+        }
+    }
+
+    impl Backend for Fragile {
+        const NETWORK: bool = false;
+
+        fn open(_: &Settings) -> Result<Self> {
+            Ok(Self)
+        }
+    }
+
+    impl Endpoint for Fragile {
+        fn card(&self) -> Card {
+            Card::default()
+        }
+
+        fn attach(&mut self, _: Peer, _: Contact) -> Result<Reach> {
+            Ok(Reach::default())
+        }
+
+        fn detach(&mut self, _: Peer, _: &mut impl Sink) {}
+
+        fn send_with(
+            &mut self,
+            _: Peer,
+            _: Header,
+            _: usize,
+            _: impl FnOnce(&mut [MaybeUninit<u8>]) -> usize,
+        ) -> bool {
+            panic!("as the test asked")
+        }
+
+        fn poll(&mut self, _: &mut impl Sink) -> bool {
+            false
+        }
+
+        fn arm(&mut self) -> Rest {
+            Rest::Timed
+        }
+    }
+
+    impl Sink for Vec<Peer> {
+        fn frame(&mut self, _: Peer, _: Header, _: Payload<'_>) -> Flow {
+            Flow::Continue
+        }
+
+        fn failed(&mut self, peer: Peer, error: Error) {
+            assert!(STOPPED.load(Relaxed) && error.to_string().contains("panicked"), "{error}");
+            self.push(peer);
+        }
+    }
+
+    #[test]
+    fn panic_stops_the_backend_and_then_fails_each_of_its_peers() {
+        static TABLE: Table = Table::of::<Fragile>();
+        // SAFETY: the table is static.
+        let mut plugin = unsafe { Plugin::open(&TABLE, &Settings::default(), false) }.unwrap();
+        let (peers, mut failed) = ([1, 2].map(Peer::from_number), Vec::new());
+        let contact =
+            Contact { card: Card::default(), known_as: peers[0], socket: None, process: None };
+        peers.iter().for_each(|&peer| _ = plugin.attach(peer, contact.clone()).unwrap());
+        assert!(!plugin.send(peers[0], Header::default(), Payload::from(&[][..])));
+        assert!(plugin.poll(&mut failed) && !plugin.poll(&mut failed));
+        assert_eq!(failed, peers);
+        assert!(plugin.attach(Peer::from_number(3), contact).is_err());
     }
 }

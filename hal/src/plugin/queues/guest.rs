@@ -3,10 +3,8 @@
 //! Every function here is unsafe for one reason: its instance must be one that `open` made for the
 //! same type, used by one thread at a time, and its other arguments as the table describes them.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use super::{Gather, GpuTable, Job, LentGpu, QueueTable, Queues, Reply};
-use crate::plugin::guest::{adopt, settle};
+use crate::plugin::guest::{adopt, guarded, settle};
 use crate::plugin::host::fallible;
 use crate::plugin::table::Instance;
 use crate::plugin::{Fault, Host};
@@ -29,10 +27,6 @@ impl QueueTable {
             examine: examine::<Q>,
         }
     }
-}
-
-fn guarded<T>(call: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(call)).ok()
 }
 
 unsafe fn enter<Q, T>(instance: Instance, call: impl FnOnce(&mut Q) -> T) -> Option<T> {
