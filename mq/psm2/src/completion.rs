@@ -8,27 +8,29 @@ use halyard::raw::{MatchedQueue, RequestId};
 
 use crate::abi::{FromRecord, Out, Status, Status2, UserRequest, given, null};
 use crate::endpoint::{Endpoint, State};
-use crate::error::{Code, Result, bad, call, call_quickly};
+use crate::error::{Code, Result, bad, call};
 use crate::request::{Handle, Stage};
 
 type Place<'a> = Option<&'a mut Option<Handle>>;
 
 /// Gives a request back if it is complete. A test makes no progress, as in the real library.
 #[inline(always)]
-fn finish<S: FromRecord>(place: Place<'_>, mut status: Out<'_, S>, waits: bool) -> Code {
+fn finish<S: FromRecord, const WAITS: bool>(place: Place<'_>, mut status: Out<'_, S>) -> Code {
     let Some(place) = place else { return null("request").raise(None) };
     let Some(handle) = *place else { return Code::OK };
-    let mut state = handle.endpoint().shared.lock();
-    let requests = &mut state.requests;
-    if requests[handle].stage != Stage::Queued || requests[handle].cause.is_some() {
-        drop(state);
-        return finish_slowly(handle, place, status, waits);
-    }
-    requests.dequeue(handle);
-    S::fill(&mut status, &requests[handle].user.0);
-    *place = None;
-    requests.recycle(handle);
-    Code::OK
+    call(Some(handle.endpoint()), || {
+        let mut state = handle.endpoint().shared.lock();
+        let requests = &mut state.requests;
+        if requests[handle].stage != Stage::Queued || requests[handle].cause.is_some() {
+            drop(state);
+            return finish_slowly(handle, place, status, WAITS);
+        }
+        requests.dequeue(handle);
+        S::fill(&mut status, &requests[handle].user.0);
+        *place = None;
+        requests.recycle(handle);
+        Ok(Code::OK)
+    })
 }
 
 #[inline(never)]
@@ -37,45 +39,42 @@ fn finish_slowly<S: FromRecord>(
     place: &mut Option<Handle>,
     mut status: Out<'_, S>,
     waits: bool,
-) -> Code {
-    let endpoint = handle.endpoint();
-    call_quickly(Some(endpoint), || {
-        let mut look = |state: &mut State| {
-            match state.requests[handle].stage {
-                Stage::Queued => state.requests.dequeue(handle),
-                Stage::Dequeued => {}
-                Stage::Pending => return None,
-                _ => return Some(Err(bad("the request was freed, or still needs psm2_mq_imrecv"))),
-            }
-            S::fill(&mut status, &state.requests[handle].user.0);
-            *place = None;
-            Some(state.requests.release(handle).map_or(Ok(Code::OK), |cause| Err(cause.into())))
-        };
-        match waits {
-            true => endpoint.wait(look),
-            false => look(&mut endpoint.shared.lock()).unwrap_or(Ok(Code::INCOMPLETE)),
+) -> Result {
+    let mut look = |state: &mut State| {
+        match state.requests[handle].stage {
+            Stage::Queued => state.requests.dequeue(handle),
+            Stage::Dequeued => {}
+            Stage::Pending => return None,
+            _ => return Some(Err(bad("the request was freed, or still needs psm2_mq_imrecv"))),
         }
-    })
+        S::fill(&mut status, &state.requests[handle].user.0);
+        *place = None;
+        Some(state.requests.release(handle).map_or(Ok(Code::OK), |cause| Err(cause.into())))
+    };
+    match waits {
+        true => handle.endpoint().wait(look),
+        false => look(&mut handle.endpoint().shared.lock()).unwrap_or(Ok(Code::INCOMPLETE)),
+    }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn psm2_mq_wait(request: Place<'_>, status: Out<'_, Status>) -> Code {
-    finish(request, status, true)
+    finish::<_, true>(request, status)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn psm2_mq_wait2(request: Place<'_>, status: Out<'_, Status2>) -> Code {
-    finish(request, status, true)
+    finish::<_, true>(request, status)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn psm2_mq_test(request: Place<'_>, status: Out<'_, Status>) -> Code {
-    finish(request, status, false)
+    finish::<_, false>(request, status)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn psm2_mq_test2(request: Place<'_>, status: Out<'_, Status2>) -> Code {
-    finish(request, status, false)
+    finish::<_, false>(request, status)
 }
 
 /// The oldest completed request, after `inspect` has seen it. With none, it makes progress once.
@@ -92,7 +91,7 @@ fn peek(
     request: Out<'_, Option<Handle>>,
     inspect: impl FnMut(&mut State, Handle),
 ) -> Code {
-    call_quickly(
+    call(
         queue,
         #[inline(always)]
         || {

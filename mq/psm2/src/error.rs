@@ -179,13 +179,6 @@ pub fn call(endpoint: Option<&Endpoint>, body: impl FnOnce() -> Result) -> Code 
     result.unwrap_or_else(|failure| failure.raise(endpoint))
 }
 
-/// [`call`] for the path of a small message, where being ready for a panic would add a fifth to the
-/// cost. One aborts here, as an internal error does in the real library.
-#[inline(always)]
-pub fn call_quickly(endpoint: Option<&Endpoint>, body: impl FnOnce() -> Result) -> Code {
-    body().unwrap_or_else(|failure| failure.raise(endpoint))
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn psm2_error_register_handler(endpoint: Option<&Endpoint>, handler: usize) -> Code {
     endpoint.map_or(&GLOBAL, |endpoint| &endpoint.handler).0.store(handler, Relaxed);

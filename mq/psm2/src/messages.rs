@@ -1,6 +1,7 @@
 //! Sends, receives and probes. Each has a form for 64-bit tags, and one for 96 bits and a source.
 //!
-//! A buffer's kind is left unstated, so the engine takes GPU memory too.
+//! A buffer's kind is left unstated, so the engine takes GPU memory too. Each export has its own
+//! [`call`], since a closure that several shared would not be inlined.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -10,7 +11,7 @@ use halyard::{Claim, Peer, Selector, Tag};
 
 use crate::abi::{FromRecord, Out, Record, Status, Status2, Tag96, given};
 use crate::endpoint::{Endpoint, State};
-use crate::error::{Code, Result, bad, call, call_quickly};
+use crate::error::{Code, Result, bad, call};
 use crate::remote::Remote;
 use crate::request::{Handle, Stage};
 
@@ -39,39 +40,33 @@ unsafe fn send(
     tag: Option<Tag96>,
     lent: Record,
     request: Option<Out<'_, Handle>>,
-) -> Code {
-    call_quickly(
-        queue,
-        #[inline(always)]
-        || {
-            let (endpoint, remote) = (given(queue, "mq")?, given(remote, "dest")?);
-            let request = request.map(|request| given(request, "req")).transpose()?;
-            let (peer, tag) = (remote.peer, Tag::from(given(tag, "stag")?));
-            let record = Record { remote, tag: tag.into(), length: lent.capacity, ..lent };
-            let mut state = endpoint.shared.lock();
-            state.counters.sent += 1;
-            state.counters.sent_locally += u64::from(remote.local);
-            if flags & SYNCHRONOUS != 0
-                // SAFETY: the header's contract.
-                || !unsafe { state.engine.send_at_once(peer, tag, span(&lent)) }
-            {
-                let stage = if request.is_some() { Stage::Pending } else { Stage::Blocking };
-                let handle = state.requests.take(stage, false, record);
-                // SAFETY: as above.
-                unsafe { state.send_in_turn(handle, peer, flags) }?;
-                drop(state);
-                let Some(request) = request else { return await_send(handle) };
-                request.write(handle);
-                return Ok(Code::OK);
-            }
-            state.counters.eager_bytes += u64::from(lent.capacity);
-            if let Some(request) = request {
-                let handle = *request.write(state.requests.take(Stage::Queued, false, record));
-                state.requests.enqueue(handle);
-            }
-            Ok(Code::OK)
-        },
-    )
+) -> Result {
+    let (endpoint, remote) = (given(queue, "mq")?, given(remote, "dest")?);
+    let request = request.map(|request| given(request, "req")).transpose()?;
+    let (peer, tag) = (remote.peer, Tag::from(given(tag, "stag")?));
+    let record = Record { remote, tag: tag.into(), length: lent.capacity, ..lent };
+    let mut state = endpoint.shared.lock();
+    state.counters.sent += 1;
+    state.counters.sent_locally += u64::from(remote.local);
+    if flags & SYNCHRONOUS != 0
+        // SAFETY: the header's contract.
+        || !unsafe { state.engine.send_at_once(peer, tag, span(&lent)) }
+    {
+        let stage = if request.is_some() { Stage::Pending } else { Stage::Blocking };
+        let handle = state.requests.take(stage, false, record);
+        // SAFETY: as above.
+        unsafe { state.send_in_turn(handle, peer, flags) }?;
+        drop(state);
+        let Some(request) = request else { return await_send(handle) };
+        request.write(handle);
+        return Ok(Code::OK);
+    }
+    state.counters.eager_bytes += u64::from(lent.capacity);
+    if let Some(request) = request {
+        let handle = *request.write(state.requests.take(Stage::Queued, false, record));
+        state.requests.enqueue(handle);
+    }
+    Ok(Code::OK)
 }
 
 #[inline(never)]
@@ -154,24 +149,16 @@ unsafe fn receive(
     wanted: Wanted<'_>,
     lent: Record,
     request: Out<'_, Handle>,
-) -> Code {
-    call_quickly(
-        queue,
-        #[inline(always)]
-        || {
-            let (request, (selector, counting)) = (given(request, "req")?, wanted.selector()?);
-            let remote = wanted.0.map_or(ptr::null(), ptr::from_ref);
-            let record =
-                Record { remote, tag: selector.tag.into(), selector: counting.into(), ..lent };
-            let mut state = given(queue, "mq")?.shared.lock();
-            let handle = *request.write(state.requests.take(Stage::Pending, true, record));
-            // SAFETY: the header's contract.
-            let posted =
-                unsafe { state.engine.receive(selector, span(&lent).into(), handle.context()) };
-            state.note_posted(handle, posted);
-            Ok(Code::OK)
-        },
-    )
+) -> Result {
+    let (request, (selector, counting)) = (given(request, "req")?, wanted.selector()?);
+    let remote = wanted.0.map_or(ptr::null(), ptr::from_ref);
+    let record = Record { remote, tag: selector.tag.into(), selector: counting.into(), ..lent };
+    let mut state = given(queue, "mq")?.shared.lock();
+    let handle = *request.write(state.requests.take(Stage::Pending, true, record));
+    // SAFETY: the header's contract.
+    let posted = unsafe { state.engine.receive(selector, span(&lent).into(), handle.context()) };
+    state.note_posted(handle, posted);
+    Ok(Code::OK)
 }
 
 /// With a place for a request, it takes the message out of matching.
@@ -217,7 +204,9 @@ unsafe extern "C" fn psm2_mq_send2(
     length: u32,
 ) -> Code {
     // SAFETY: the header's contract.
-    unsafe { send(queue, remote, flags, tag.copied(), lend(buffer, length, ptr::null_mut()), None) }
+    call(queue, || unsafe {
+        send(queue, remote, flags, tag.copied(), lend(buffer, length, ptr::null_mut()), None)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -231,7 +220,9 @@ unsafe extern "C" fn psm2_mq_send(
 ) -> Code {
     let tag = Some(Tag96::narrow(tag));
     // SAFETY: the header's contract.
-    unsafe { send(queue, remote, flags, tag, lend(buffer, length, ptr::null_mut()), None) }
+    call(queue, || unsafe {
+        send(queue, remote, flags, tag, lend(buffer, length, ptr::null_mut()), None)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -246,9 +237,9 @@ unsafe extern "C" fn psm2_mq_isend2(
     request: Out<'_, Handle>,
 ) -> Code {
     // SAFETY: the header's contract.
-    unsafe {
+    call(queue, || unsafe {
         send(queue, remote, flags, tag.copied(), lend(buffer, length, context), Some(request))
-    }
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -264,7 +255,9 @@ unsafe extern "C" fn psm2_mq_isend(
 ) -> Code {
     let tag = Some(Tag96::narrow(tag));
     // SAFETY: the header's contract.
-    unsafe { send(queue, remote, flags, tag, lend(buffer, length, context), Some(request)) }
+    call(queue, || unsafe {
+        send(queue, remote, flags, tag, lend(buffer, length, context), Some(request))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -280,9 +273,9 @@ unsafe extern "C" fn psm2_mq_irecv2(
     request: Out<'_, Handle>,
 ) -> Code {
     // SAFETY: the header's contract.
-    unsafe {
+    call(queue, || unsafe {
         receive(queue, Wanted(source, tag, counting), lend(buffer, capacity, context), request)
-    }
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -298,7 +291,7 @@ unsafe extern "C" fn psm2_mq_irecv(
 ) -> Code {
     let wanted = Wanted(None, Some(&Tag96::narrow(tag)), Some(&Tag96::narrow(counting)));
     // SAFETY: the header's contract.
-    unsafe { receive(queue, wanted, lend(buffer, capacity, context), request) }
+    call(queue, || unsafe { receive(queue, wanted, lend(buffer, capacity, context), request) })
 }
 
 /// The form for handlers, which the real library runs under its lock. Ours hold none.
