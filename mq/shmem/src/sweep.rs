@@ -5,7 +5,6 @@
 //! such a sweep has outgrown the cache, the rest of it streams.
 
 use std::cell::Cell;
-use std::ptr;
 
 use halyard_hal::cpu::{self, LINE};
 
@@ -28,22 +27,23 @@ impl Sweep {
     }
 }
 
-/// Copies `length` bytes, at least [`SHORTEST`], between ranges that may overlap.
+/// Notes a put of at least [`SHORTEST`] bytes. If it should stream, it copies them and says so.
 #[cold]
 #[inline(never)]
-pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+pub unsafe fn stream(from: *const u8, to: *mut u8, length: usize) -> bool {
     thread_local!(static LATEST: Cell<Sweep> = Cell::default());
     let sweep = LATEST.get().then(to.addr(), length);
     LATEST.set(sweep);
+    if sweep.bytes <= CACHED || from.addr().abs_diff(to.addr()) < length {
+        return false;
+    }
+    let head = to.align_offset(LINE);
     // SAFETY: the caller's ranges hold `length` bytes, which is more than the head.
     unsafe {
-        if sweep.bytes <= CACHED || from.addr().abs_diff(to.addr()) < length {
-            return ptr::copy(from, to, length);
-        }
-        let head = to.align_offset(LINE);
         cpu::copy(from, to, head);
         cpu::copy_streaming(from.add(head), to.add(head), length - head);
     }
+    true
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use halyard::one_sided::{Atomic, Notify};
-use halyard_hal::{MemoryKind, Span};
+use halyard_hal::{MemoryKind, Span, cpu};
 
 use crate::call::Call;
 use crate::constants::{SHMEM_SIGNAL_ADD, SHMEM_SIGNAL_SET};
@@ -55,7 +55,18 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
             4 => to.cast::<u32>().write_unaligned(from.cast::<u32>().read_unaligned()),
             2 => to.cast::<u16>().write_unaligned(from.cast::<u16>().read_unaligned()),
             1 => to.write(from.read()),
-            _ => ptr::copy(from, to, length),
+            _ => copy_bytes(from, to, length),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn copy_bytes(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller's ranges hold `length` bytes.
+    unsafe {
+        match from.addr().abs_diff(to.addr()) < length {
+            true => ptr::copy(from, to, length),
+            false => cpu::copy(from, to, length),
         }
     }
 }
@@ -65,9 +76,8 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
 unsafe fn deliver(from: *const u8, to: *mut u8, length: usize) {
     // SAFETY: the caller's ranges hold `length` bytes.
     unsafe {
-        match length {
-            sweep::SHORTEST.. => sweep::copy(from, to, length),
-            _ => copy(from, to, length),
+        if length < sweep::SHORTEST || !sweep::stream(from, to, length) {
+            copy(from, to, length);
         }
     }
 }
