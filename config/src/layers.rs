@@ -40,6 +40,7 @@ impl Settings {
 
     /// Makes [`Self::log`] the level of this process's logger, if a layer has set it. So the default
     /// never undoes what the program chose for an earlier endpoint.
+    #[doc(hidden)]
     pub fn apply_log_level(&self) {
         if self.assignments.iter().any(|made| made.field == "log") {
             log::set_level(self.log);

@@ -16,12 +16,14 @@ mod kind;
 mod layers;
 pub mod log;
 pub mod mlx5;
+#[doc(hidden)]
 pub mod psm2;
 mod row;
 mod table;
 
 pub use backends::Backends;
 pub use error::Error;
+#[doc(hidden)]
 pub use kind::{format_size, parse_size};
 pub use row::{Entry, Origin};
 pub use table::{Fallback, LockPolicy, Settings};

@@ -58,6 +58,7 @@ pub fn enabled(level: Level) -> bool {
 }
 
 /// This process's rank, if its launcher gave it one.
+#[doc(hidden)]
 pub fn rank() -> Option<u32> {
     ["HALYARD_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
         .iter()
@@ -65,6 +66,7 @@ pub fn rank() -> Option<u32> {
 }
 
 /// This machine's name.
+#[doc(hidden)]
 pub fn host() -> &'static str {
     static HOST: OnceLock<String> = OnceLock::new();
     HOST.get_or_init(|| {

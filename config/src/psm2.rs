@@ -164,6 +164,7 @@ pub fn ignored() -> Vec<(String, &'static str)> {
 
 impl Settings {
     /// [`Settings::load`], over what the environment's PSM2 variables ask for.
+    #[doc(hidden)]
     pub fn load_for_psm2() -> Result<Self, Error> {
         let mut settings = Self::load()?;
         for &Alias { name, settings: targets, takes, translate } in ALIASES {

@@ -51,6 +51,13 @@ impl Descriptor {
         Ok(file)
     }
 
+    /// Whether the other end of this socket has closed it, or died.
+    pub fn hung_up(&self) -> bool {
+        let mut poll = libc::pollfd { fd: self.as_raw_fd(), events: libc::POLLRDHUP, revents: 0 };
+        // SAFETY: one valid entry.
+        unsafe { libc::poll(&mut poll, 1, 0) > 0 }
+    }
+
     fn mark(&self) -> Option<(&'static AtomicU64, u64)> {
         let number = self.as_raw_fd() as usize;
         Some((OURS.get(number / 64)?, 1 << (number % 64)))

@@ -4,6 +4,7 @@
 //! while the one engine above it implements [`MatchedQueue`].
 
 mod buffer;
+#[doc(hidden)]
 pub mod cpu;
 mod descriptor;
 mod endpoint;
@@ -27,6 +28,7 @@ pub use exchange::Exchange;
 pub use frame::{Header, Payload};
 pub use matched::{Claim, Completion, Envelope, MatchedQueue, Outcome, RequestId, SendMode};
 pub use peer::Peer;
+#[doc(hidden)]
 pub use signals::without_signals;
 pub use tag::{Selector, Tag};
 pub use transfer::{Operation, Registration, Rights, Transfer};

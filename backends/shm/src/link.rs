@@ -2,11 +2,10 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use halyard_hal::{Contact, Descriptor, Error, ErrorKind, Header, Payload, Result, Span};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, recv, send};
 
 use crate::outbound::Outbound;
@@ -147,8 +146,6 @@ impl Socket {
 
     /// Whether the peer has died or let go of us, and so will write our memory no more.
     pub fn hung_up(&self) -> bool {
-        let mut watched =
-            [PollFd::new(self.0.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
-        poll(&mut watched, PollTimeout::ZERO) == Ok(1)
+        self.0.hung_up()
     }
 }

@@ -12,6 +12,7 @@ pub mod queues;
 mod table;
 
 pub use guest::Backend;
+#[doc(hidden)]
 pub use host::Plugin;
 pub use table::{Fault, Filler, Host, RawCard, RawContact, RawSink, Reporter, Setting, Table};
 

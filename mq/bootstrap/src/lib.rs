@@ -2,7 +2,7 @@
 //!
 //! A process joins its [`Job`] through whatever started it: PMIx (Open MPI's `mpirun`,
 //! `srun --mpi=pmix`), the PMI wire protocol (MPICH's and Intel's `mpiexec`, `srun --mpi=pmi2`,
-//! and [`launch`], which is `halyard run`), or nothing, which makes a job of one rank.
+//! and `halyard run`), or nothing, which makes a job of one rank.
 //!
 //! ```
 //! let job = halyard_bootstrap::Job::join()?;
@@ -12,6 +12,7 @@
 //! ```
 
 mod job;
+#[doc(hidden)]
 pub mod launch;
 mod pmi;
 mod pmix;

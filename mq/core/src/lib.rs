@@ -48,5 +48,6 @@ pub mod raw {
 
     pub use crate::endpoint::StreamQueue;
     pub use crate::engine::{Engine, Started};
+    #[doc(hidden)]
     pub use crate::wait::{Pace, Pacer, Shared};
 }

@@ -236,7 +236,7 @@ impl Context {
     }
 
     /// Waits until `ready`, which looks at memory or a counter, says so. It moves operations
-    /// forward meanwhile, and pauses as [`Pause`] does.
+    /// forward meanwhile, and spins, then yields, then sleeps for up to a millisecond at a time.
     ///
     /// It fails if `writer`, the peer that is to bring that about, is lost, or at `deadline`.
     #[inline]

@@ -145,6 +145,7 @@ impl Domain {
 
     /// Has `halyard inspect` and stall reports show that the caller waits in `what`, for `writer` or
     /// for anyone, until the result is dropped. It takes a lock, so call it once a wait has lasted.
+    #[doc(hidden)]
     pub fn announce_wait(&self, what: &str, writer: Option<Peer>) -> AnnouncedWait {
         self.0.service.announce_wait(what.into(), writer)
     }
@@ -155,6 +156,7 @@ impl Domain {
     }
 
     /// Adds accesses made through [`Remote::pointer`](super::Remote::pointer) to [`Path::Mapped`].
+    #[doc(hidden)]
     pub fn count_mapped(&self, operations: u64, bytes: u64) {
         self.0.tallies.add(Path::Mapped, Traffic { operations, bytes });
     }

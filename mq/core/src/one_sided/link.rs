@@ -17,7 +17,7 @@ use super::flights::Flights;
 use super::gpu::Gpu;
 use super::key::{Access, Refusal};
 use super::notify::{Audience, Reports};
-use super::stream::{self, Stream};
+use super::stream::Stream;
 use super::tally::Tally;
 use super::wire::{CHUNK, Reply, Request};
 use super::{Context, Counter, Notify, Path};
@@ -157,7 +157,7 @@ impl Link {
     }
 
     pub fn is_hung_up(&self) -> bool {
-        stream::hung_up(&self.stream.socket)
+        self.stream.socket.hung_up()
     }
 
     /// The descriptor that came with the last answer.

@@ -55,9 +55,11 @@ pub use domain::{Domain, Options};
 pub use halyard_hal::Rights;
 pub use key::{AtomicDomain, Key};
 pub use notify::{Completion, Counter, Notify};
+#[doc(hidden)]
 pub use pause::Pause;
 pub use region::Region;
 pub use remote::{Location, Remote};
 pub use tally::{Path, Traffic};
 
+#[doc(hidden)]
 pub use crate::service::AnnouncedWait;

@@ -23,13 +23,6 @@ const SEND_IN_PLACE: usize = 8 << 10;
 const LOCAL_SOCKET_BYTES: usize = 8 * CHUNK;
 const SEND_FLAGS: libc::c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
-/// Whether the other end of `socket` has closed it.
-pub(super) fn hung_up(socket: &Descriptor) -> bool {
-    let mut poll = libc::pollfd { fd: socket.as_raw_fd(), events: libc::POLLRDHUP, revents: 0 };
-    // SAFETY: one valid entry.
-    unsafe { libc::poll(&mut poll, 1, 0) > 0 }
-}
-
 /// The bytes that a nonblocking call moved.
 fn moved(result: nix::Result<usize>) -> io::Result<usize> {
     match result {

@@ -21,7 +21,7 @@ use super::key::{Access, Key, Refusal, Verdict};
 use super::nic::Nic;
 use super::segment::{Pages, Segment};
 use super::sharing::Sharing;
-use super::{AtomicDomain, Options, Pause, Rights, cross_memory, probe, stream};
+use super::{AtomicDomain, Options, Pause, Rights, cross_memory, probe};
 
 /// What stands behind a region.
 #[derive(Debug)]
@@ -280,7 +280,7 @@ impl Table {
 
     fn is_claimed(&self, board: &Board, id: u64) -> bool {
         self.state.lock().seats.iter().enumerate().any(|(seat, channel)| {
-            board.is_claimed(seat, id) && channel.as_ref().is_some_and(|it| !stream::hung_up(it))
+            board.is_claimed(seat, id) && channel.as_ref().is_some_and(|it| !it.hung_up())
         })
     }
 
@@ -304,6 +304,6 @@ impl Table {
 
     /// Frees `seat` if its holder has hung up. Otherwise it may still copy, and is still waited for.
     pub fn unseat(&self, seat: usize) {
-        self.state.lock().seats[seat].take_if(|channel| stream::hung_up(channel));
+        self.state.lock().seats[seat].take_if(|channel| channel.hung_up());
     }
 }
