@@ -6,7 +6,8 @@ use std::time::Duration;
 use std::{env, thread};
 
 use halyard::{Endpoint, Outcome, Peer, Request, Selector, SharedEndpoint};
-use halyard_tests::{Footprint, in_time};
+use halyard_tests::connectx::Fabric;
+use halyard_tests::{DEADLINE, Footprint, Run, again, in_time, role, staged};
 use nix::time::{ClockId, clock_gettime};
 
 use crate::containers::{all_to_all, assert_passed};
@@ -134,25 +135,43 @@ fn ten_times_the_requests_take_time_and_memory_in_proportion() {
     });
 }
 
-/// `SOAK_ROUNDS` makes it longer.
 #[test]
 fn soak_delivers_each_message_once_and_in_order_while_memory_and_descriptors_stay_flat() {
+    soak_with("tcp");
+}
+
+#[test]
+fn soak_does_the_same_over_mlx5_on_the_model() {
+    if role().is_some() {
+        return soak_with("mlx5");
+    }
+    let (fabric, mut child) = (Fabric::new(""), again("on the model"));
+    child.envs(fabric.variables()).env("HALYARD_BACKEND_PATH", staged("lib/halyard/backends"));
+    child.run_within(DEADLINE * soak_rounds() as u32).succeeded();
+    assert!(fabric.count("requests") > 1000);
+}
+
+fn soak_rounds() -> u64 {
+    env::var("SOAK_ROUNDS").map_or(8, |rounds| rounds.parse().unwrap())
+}
+
+/// Two endpoints share memory, and reach a third by `network`.
+fn soak_with(network: &str) {
     const WARM_UP: u64 = 2;
-    let rounds = env::var("SOAK_ROUNDS").map_or(8, |rounds| rounds.parse().unwrap());
-    let open = |backends, unexpected| {
+    let open = |local, unexpected| {
+        let backends = format!("{local},{network}");
         let builder = Endpoint::builder().set("BACKENDS", backends).set("TCP_INTERFACES", "lo");
         let builder = builder.set("UNEXPECTED_BYTES", unexpected).set("SHM_RINGS", 1);
         builder.set("UNEXPECTED_HEADERS", 16).open_shared().unwrap()
     };
-    let endpoints =
-        [open("self,shm,tcp", "64M"), open("self,shm,tcp", "64K"), open("self,tcp", "0")];
+    let endpoints = [open("self,shm", "64M"), open("self,shm", "64K"), open("self", "0")];
     let mut before = None;
-    for seed in 0..rounds {
+    for seed in 0..soak_rounds() {
         // Three threads share the first endpoint.
         soak(&[0, 0, 0, 1, 2].map(|it| &endpoints[it]), seed);
         before = before.or((seed == WARM_UP).then(Footprint::now));
     }
-    for backend in ["self", "shm", "tcp"] {
+    for backend in ["self", "shm", network] {
         assert!(endpoints[0].statistics().get(&format!("backends.{backend}.messages_sent")) > 1000);
     }
     let before = before.unwrap();
