@@ -116,17 +116,18 @@ dist:
 	@$(MAKE) install PREFIX="$(TARGET)/dist/tree" DESTDIR=
 	@tools/dist.sh "$(TARGET)/dist/tree" "$(TARGET)/dist"
 
-# The Python package, from a tree of its own.
+# The Python package, from a tree of its own. With `capi`, Cargo compiles the engine as for `stage`.
 MOE_TREE := $(TARGET)/moe
-.PHONY: wheel
-wheel: setup-wheel
-	@$(MAKE) install PARTS="device moe mlx5 verbs" PREFIX="$(MOE_TREE)" DESTDIR=
+.PHONY: moe-tree wheel
+moe-tree:
+	@$(MAKE) install PARTS="capi device moe mlx5 verbs" PREFIX="$(MOE_TREE)" DESTDIR=
+wheel: setup-wheel moe-tree
 	gpu/moe/python/build-wheel.sh "$(MOE_TREE)" "$(TARGET)/wheel"
 
 # Suites. The suite `x` is a rule `suite-x`. `$(call clients,x)` runs tests/x/main.rs, one test at a
-# time, since each starts ranks of its own.
+# time, since each starts ranks of its own. Those that mostly compile take a number of threads.
 
-clients = $(CARGO) test -p halyard-tests --test $1 -- --test-threads=1
+clients = $(CARGO) test -p halyard-tests --test $1 -- --test-threads=$(or $2,1)
 
 SUITES += unit
 suite-unit: setup-toolchain setup-libfabric $(addprefix needs-,$(PARTS) moe)
@@ -135,7 +136,7 @@ suite-unit: setup-toolchain setup-libfabric $(addprefix needs-,$(PARTS) moe)
 
 SUITES += lint
 suite-lint: setup-toolchain setup-lint $(addprefix needs-,$(PARTS) moe)
-	$(call clients,lint)
+	$(call clients,lint,2)
 
 SUITES += mpi
 suite-mpi: setup-languages setup-pkg-config
@@ -149,7 +150,7 @@ suite-net: setup-namespaces setup-openmpi setup-mpich setup-slurm stage
 	$(MAKE) fuzz FUZZ="-runs=100000 -seed=1 -verbosity=0"
 
 SUITES += faults
-suite-faults: $(addprefix setup-,namespaces valgrind libfabric psm2 openmpi ompi5 mpich impi) stage
+suite-faults: $(addprefix setup-,namespaces valgrind libfabric psm2 openmpi ompi5 mpich impi) connectx stage
 	$(call clients,faults)
 
 # FUZZ holds libFuzzer's options. An input that fails is left in the build directory.
@@ -183,8 +184,8 @@ suite-device: setup-nvcc setup-openmpi stage
 	$(call clients,device)
 
 SUITES += install
-suite-install: $(addprefix setup-,aarch64 libfabric namespaces openmpi pkg-config) stage
-	$(call clients,install)
+suite-install: $(addprefix setup-,aarch64 libfabric namespaces nvcc openmpi pkg-config) stage moe-tree
+	$(call clients,install,2)
 
 # The model of a ConnectX: a directory for LD_LIBRARY_PATH, which tests/mlx5/model/model.h describes.
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/halyard
@@ -206,7 +207,25 @@ suite-moe: setup-nvcc setup-torch connectx wheel
 
 test:
 	$(if $(filter-out $(SUITES),$(SUITE)),$(error no suite "$(SUITE)"; the suites are: $(SUITES)))
-	@MAKE="$(MAKE)" tools/run-suites.sh $(or $(SUITE),$(SUITES))
+ifdef SUITE
+	@MAKE="$(MAKE)" tools/run-suites.sh $(SUITE)
+else
+	-echo $(AHEAD) | xargs -n 1 -P 0 $(MAKE) --keep-going
+	@$(MAKE) stage
+	@MAKE="$(MAKE) --assume-old=stage" tools/run-suites.sh $(SUITES)
+endif
+
+# Before all the suites, these three download and compile side by side, which keeps every core busy
+# while no test has a deadline running. A suite does again what failed here, and reports it.
+AHEAD := ahead-setup ahead-release ahead-debug
+.PHONY: $(AHEAD)
+ahead-setup: $(addprefix setup-,nvcc ompi5 mpich impi mpi4py shmem4py lint wheel connectx torch aarch64 \
+	guest languages libfabric hpcc namespaces psm2 slurm valgrind)
+ahead-release: stage moe-tree
+ahead-debug: setup-toolchain
+	$(CARGO) test -p halyard-tests --no-run
+	$(MAKE) needs-verbs needs-moe
+	$(CARGO) test --workspace --exclude halyard-tests --no-run
 
 tour: setup-openmpi stage
 	$(firstword $(shell command -v mpicc.openmpi) mpicc) -O2 tools/tour.c -o "$(TARGET)/tour"

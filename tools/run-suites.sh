@@ -5,9 +5,13 @@
 # "skipped: NAME: WHY" and returns, and is counted here as skipped instead of passed.
 set -uo pipefail
 
+# A test program that was compiled since then is not compiled again.
+export SUITES_BEGAN=$EPOCHSECONDS
+read -ra make <<<"${MAKE:-make}"
+
 for suite in "$@"; do
     echo "== suite $suite"
-    "${MAKE:-make}" "suite-$suite" 2>&1 </dev/null
+    "${make[@]}" "suite-$suite" 2>&1 </dev/null
     echo "== suite $suite ended with status $? after $SECONDS s"
     SECONDS=0
 done | {

@@ -1,6 +1,6 @@
 //! One error type for every layer: a kind for programs, and a sentence for people.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 use std::sync::Arc;
 
@@ -36,8 +36,7 @@ pub enum ErrorKind {
 /// What failed, the value seen, and what to do about it.
 ///
 /// One word wide and cheap to clone, since one lost peer fails many requests.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{}", .0.1)]
+#[derive(Clone, Debug)]
 pub struct Error(Arc<(ErrorKind, String)>);
 
 impl Error {
@@ -64,3 +63,11 @@ impl Error {
         self.0.0
     }
 }
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use halyard_tests::{Output, Run, compile, halyard, staged, standin};
+use halyard_tests::{Output, Run, compile, halyard, linking, standin};
 
 /// The flags that link a program to the stand-in.
 fn cuda_flags() -> [String; 3] {
@@ -19,15 +19,10 @@ fn cuda_flags() -> [String; 3] {
 /// Runs the two-rank program, with `libraries` found before the usual stand-in.
 fn run_with(libraries: &Path, settings: &str, words: &str) -> Output {
     static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-        let (include, lib) = (staged("include"), staged("lib"));
-        let own = [
-            format!("-I{}", include.display()),
-            format!("-L{}", lib.display()),
-            "-lhalyard".into(),
-        ];
-        compile(Command::new("cc"), "tests/cuda/main.c", &[own, cuda_flags()].concat())
+        let flags = [&linking("halyard")[..], &cuda_flags()].concat();
+        compile(Command::new("cc"), "tests/cuda/main.c", &flags)
     });
-    let search = std::env::join_paths([libraries, standin::cuda(), &staged("lib")]).unwrap();
+    let search = std::env::join_paths([libraries, standin::cuda()]).unwrap();
     let mut command = halyard();
     command.envs(settings.split_whitespace().map(|setting| setting.split_once('=').unwrap()));
     command.env("LD_LIBRARY_PATH", search).args(["run", "-n", "2"]).arg(&*PROGRAM);

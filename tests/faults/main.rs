@@ -17,7 +17,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use halyard::Endpoint;
-use halyard_tests::{compile, staged};
+use halyard_tests::{compile, linking};
 
 /// The backends that reach another process on a machine with no NIC.
 const BACKENDS: [&str; 2] = ["shm", "tcp"];
@@ -30,10 +30,7 @@ fn open(backends: &str, more: &[(&str, &str)]) -> Endpoint {
 
 /// Builds a program of the C API.
 fn c_program(source: &str) -> PathBuf {
-    let (include, lib) = (staged("include"), staged("lib"));
-    let (include, lib) = (include.display(), lib.display());
-    let flags = format!("-I{include}\n-L{lib}\n-Wl,-rpath,{lib}\n-lhalyard");
-    compile(Command::new("cc"), source, &Vec::from_iter(flags.lines()))
+    compile(Command::new("cc"), source, &linking("halyard"))
 }
 
 static ALL_TO_ALL: LazyLock<PathBuf> = LazyLock::new(|| c_program("tests/faults/all_to_all.c"));

@@ -11,9 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use halyard_tests::{Mpi, Run, Scratch, repository, staged};
-
-use crate::shell;
+use halyard_tests::{Mpi, Run, Scratch, compile, linking, repository, staged};
 
 fn pages() -> Vec<PathBuf> {
     let files = fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
@@ -25,13 +23,9 @@ fn pages() -> Vec<PathBuf> {
 fn workbench() -> Scratch {
     let bench = Scratch::new();
     fs::copy(Mpi::OpenMpi4.compile("tools/tour.c"), bench.join("app")).unwrap();
-    fs::copy(repository("mq/capi/examples/ring.c"), bench.join("ring.c")).unwrap();
-    let (include, lib) = (staged("include"), staged("lib"));
-    let (include, lib) = (include.display(), lib.display());
-    shell(
-        &bench,
-        &format!("cc ring.c -I'{include}' -L'{lib}' -Wl,-rpath,'{lib}' -lhalyard -o ring"),
-    );
+    let ring = "mq/capi/examples/ring.c";
+    fs::copy(repository(ring), bench.join("ring.c")).unwrap();
+    fs::copy(compile(Command::new("cc"), ring, &linking("halyard")), bench.join("ring")).unwrap();
     bench
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use halyard_tests::{Run, Scratch, repository, skip};
 
@@ -16,7 +17,7 @@ fn target() -> PathBuf {
 }
 
 /// The URL of a copy of the repository with one branch, at this commit. `None` outside git.
-fn url() -> Option<String> {
+static URL: LazyLock<Option<String>> = LazyLock::new(|| {
     let origin = Path::new(env!("CARGO_TARGET_TMPDIR")).join("origin");
     repository(".git").exists().then(|| {
         _ = fs::remove_dir_all(&origin);
@@ -27,11 +28,11 @@ fn url() -> Option<String> {
         shell(&origin, &format!("{export} && git init -q && git add -A && {commit}"));
         format!("file://{}", origin.display())
     })
-}
+});
 
 #[test]
 fn fresh_clone_runs_and_installs() {
-    let Some(url) = url() else { skip!("this is not a git checkout") };
+    let Some(url) = &*URL else { skip!("this is not a git checkout") };
     if let Some(obstacle) = namespace_obstacle() {
         skip!("{obstacle}");
     }
@@ -51,7 +52,7 @@ fn fresh_clone_runs_and_installs() {
 
 #[test]
 fn crate_outside_the_workspace_depends_on_the_library() {
-    let Some(url) = url() else { skip!("this is not a git checkout") };
+    let Some(url) = &*URL else { skip!("this is not a git checkout") };
     let project = Scratch::new();
     let manifest = format!(
         "[package]\nname = 'outside'\nedition = '2024'\n\n\
@@ -73,10 +74,10 @@ fn crate_outside_the_workspace_depends_on_the_library() {
 
 #[test]
 fn cargo_install_gives_a_working_benchmark() {
-    let Some(url) = url() else { skip!("this is not a git checkout") };
+    let Some(url) = &*URL else { skip!("this is not a git checkout") };
     let root = Scratch::new();
     let mut cargo = building(env!("CARGO"), &target());
-    cargo.args(["install", "--debug", "--locked", "--git", &url, "halyard-cli", "--root"]);
+    cargo.args(["install", "--debug", "--locked", "--git", url, "halyard-cli", "--root"]);
     cargo.arg(&*root).current_dir(&*root).run_within(BUILD_TIME).succeeded();
 
     let mut bench = Command::new(root.join("bin/halyard"));

@@ -16,7 +16,7 @@ pub mod workloads;
 use std::io::{self, Write};
 use std::thread;
 
-pub use compile::compile;
+pub use compile::{compile, linking};
 pub use footprint::Footprint;
 pub use mpi::{Job, Mpi, Report, Via};
 pub use places::{Scratch, cached, halyard, repository, staged, target};

@@ -10,6 +10,19 @@ fail() {
     exit 1
 }
 
+# apt_get ARGUMENT...: one at a time, since several of these scripts may run at once.
+apt_get() {
+    mkdir -p "$cache"
+    flock --close "$cache/.apt.lock" apt-get -qq -o DPkg::Lock::Timeout=300 "$@"
+}
+
+# Fetches the lists of packages, if that is allowed and was not done in the last ten minutes.
+update_apt() {
+    ((EUID == 0)) && [[ -z $(find "$cache/.apt-updated" -mmin -10 2>/dev/null) ]] || return 0
+    apt_get update
+    touch "$cache/.apt-updated"
+}
+
 # need_apt PACKAGE...: installs those that are missing, or tells an ordinary user how to.
 need_apt() {
     local package missing=()
@@ -24,9 +37,8 @@ need_apt() {
     ((${#missing[@]})) || return 0
     ((EUID == 0)) || fail "Some packages are missing. Install them, then try again:" \
         "    sudo apt-get update && sudo apt-get install -y ${missing[*]}"
-    apt-get -qq -o DPkg::Lock::Timeout=300 update
-    DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends --no-remove \
-        -o DPkg::Lock::Timeout=300 install "${missing[@]}"
+    update_apt
+    DEBIAN_FRONTEND=noninteractive apt_get -y --no-install-recommends --no-remove install "${missing[@]}"
 }
 
 # once NAME RECIPE COMMAND...: runs the command, unless $cache/NAME was made to this recipe.
@@ -51,7 +63,7 @@ unpack_debs() {
     shift
     mkdir -p "$directory"
     cd "$directory"
-    apt-get -qq -o APT::Sandbox::User=root download "$@"
+    apt_get -o APT::Sandbox::User=root download "$@"
     for file in *.deb; do
         dpkg-deb -x "$file" . && rm "$file"
     done
@@ -62,7 +74,7 @@ unpack_debs() {
 need_unpacked() {
     local name=$1 libraries
     shift
-    [[ -e $cache/$name/.recipe ]] || ((EUID != 0)) || apt-get -qq -o DPkg::Lock::Timeout=300 update
+    [[ -e $cache/$name/.recipe ]] || update_apt
     mapfile -t libraries < <(apt-cache depends "$1" | sed -En 's/^ *Depends: (z?lib.*)/\1/p')
     need_apt "${libraries[@]}"
     once "$name" "$*" unpack_debs "$cache/$name" "$@"
@@ -74,7 +86,7 @@ make_venv() {
     shift
     python3 -c 'import ensurepip' 2>/dev/null || need_apt python3-venv
     python3 -m venv "$directory"
-    "$directory/bin/pip" install -q "$@"
+    "$directory/bin/pip" install -q --no-compile "$@"
 }
 
 # need_pypi NAME REQUIREMENT...: makes $cache/NAME, a virtual environment.

@@ -35,8 +35,8 @@ newest_kernel_headers() {
 unpack_linux() {
     mkdir "$cache/linux-mlx5"
     cd "$cache/linux-mlx5"
-    [[ $(newest_kernel_headers) ]] || apt-get -qq update
-    apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$(newest_kernel_headers)"
+    [[ $(newest_kernel_headers) ]] || update_apt
+    apt_get -o APT::Sandbox::User="$(id -un)" download "$(newest_kernel_headers)"
     dpkg-deb --fsys-tarfile ./*.deb | tar -x --wildcards --transform 's|.*/||' '*/include/linux/mlx5/*.h'
     rm ./*.deb
     # Only mlx5_ifc.h compiles outside the kernel, so what is needed of the others is copied out.

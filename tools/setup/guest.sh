@@ -14,7 +14,7 @@ kernel_package() {
 
 make_guest() {
     local guest=$cache/guest package version module
-    apt-get -qq -o DPkg::Lock::Timeout=300 update 2>/dev/null || true
+    update_apt
     package=$(kernel_package)
     mkdir -p "$guest/root/modules"
     unpack_debs "$guest/unpacked" "$package"
