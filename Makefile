@@ -150,7 +150,7 @@ suite-net: setup-namespaces setup-openmpi setup-mpich setup-slurm stage
 	$(MAKE) fuzz FUZZ="-runs=100000 -seed=1 -verbosity=0"
 
 SUITES += faults
-suite-faults: $(addprefix setup-,namespaces valgrind libfabric psm2 openmpi ompi5 mpich impi) connectx stage
+suite-faults: $(addprefix setup-,namespaces valgrind libfabric psm2 openmpi ompi5 mpich impi) connectx stage moe-tree
 	$(call clients,faults)
 
 # FUZZ holds libFuzzer's options. An input that fails is left in the build directory.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use halyard_tests::{Mpi, Run, Via, compile, halyard, repository, require, skip, staged};
+use halyard_tests::{Mpi, Run, Via, compile, halyard, repository, require, skip, staged, target};
 
 use crate::{ALL_TO_ALL, c_program, talk};
 
@@ -76,6 +76,16 @@ fn openshmem_is_clean_under_valgrind() {
     let program = compile(compiler, "tests/net/exchange.c", &["-Wpedantic"]);
     // The search for leaks reads the whole heap.
     check(2, "shm", &program, &[], &[("SHMEM_SYMMETRIC_SIZE", "4M")]);
+}
+
+/// The library holds the device API's too.
+#[test]
+fn dispatch_and_combine_are_clean_under_valgrind() {
+    let (include, lib) = (target("moe/include"), target("moe/lib"));
+    let flags = [format!("-I{}", include.display()), format!("-L{}", lib.display())];
+    let flags = [&flags[0], &flags[1], "-lhalyard_moe"];
+    let program = compile(Command::new("cc"), "tests/moe/arguments.c", &flags);
+    check(1, "shm", &program, &[], &[("LD_LIBRARY_PATH", lib.to_str().unwrap())]);
 }
 
 #[test]

@@ -41,7 +41,8 @@ fn fresh_clone_runs_and_installs() {
     let make = |goal: &str| {
         let mut make = building("make", &target());
         make.current_dir(scratch.join("clone")).arg(goal).env("PREFIX", scratch.join("prefix"));
-        make.run_within(BUILD_TIME).succeeded()
+        // These serve an MPI job. The source tarball's test builds the rest from the same files.
+        make.arg("PARTS=cli ompi ofi").run_within(BUILD_TIME).succeeded()
     };
     let tour = make("run");
     assert!(tour.stderr.contains("shm carried"), "{tour}");
