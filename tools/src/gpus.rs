@@ -100,7 +100,10 @@ pub fn to_json(survey: &Result<Survey>) -> Value {
         Ok(survey) => survey,
         Err(reason) => return json!({ "usable": false, "reason": reason.to_string() }),
     };
-    let gpu = |it: &Gpu| json!({ "name": it.name, "uuid": it.uuid.to_string(), "pci_address": it.pci_address });
+    let gpu = |Gpu { name, uuid, pci_address, .. }: &Gpu| {
+        let uuid = uuid.to_string();
+        json!({ "name": name, "uuid": uuid, "pci_address": pci_address })
+    };
     let path = |(name, finding): &(&str, Result<String>)| match finding {
         Ok(carries) => json!({ "name": name, "usable": true, "carries": carries }),
         Err(reason) => json!({ "name": name, "usable": false, "reason": reason.to_string() }),

@@ -176,7 +176,10 @@ impl Finding {
     fn to_json(&self) -> Value {
         let mut about =
             json!({ "name": self.name, "allowed": self.allowed, "usable": self.ladder.is_ok() });
-        let step = |&(from, protocol): &(usize, Protocol)| json!({ "from_bytes": from, "protocol": protocol.name_and_meaning().0 });
+        let step = |&(from, protocol): &(usize, Protocol)| {
+            let (name, _) = protocol.name_and_meaning();
+            json!({ "from_bytes": from, "protocol": name })
+        };
         match &self.ladder {
             Ok(ladder) => about["protocols"] = ladder.iter().map(step).collect(),
             Err(reason) => about["reason"] = reason.to_string().into(),

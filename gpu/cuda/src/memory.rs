@@ -35,28 +35,6 @@ impl DeviceMemory {
         Ok(Self { context, address, length, is_virtual: false })
     }
 
-    /// One chunk of virtual memory that can be exported. The length is rounded up to the GPU's pages.
-    pub fn new_virtual(context: Context, length: usize) -> Result<Self> {
-        let _entered = context.enter()?;
-        // SAFETY: zero is a value of every field.
-        let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
-        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties.requestedHandleTypes = DESCRIPTOR;
-        properties.location = location(context)?;
-        let rdma =
-            sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
-        properties.allocFlags.gpuDirectRDMACapable = context.gpu()?.attribute(rdma) as u8;
-        let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        let (mut page, mut handle) = (0, 0);
-        // SAFETY: each call writes one value, and the handle is then ours.
-        unsafe {
-            cu!(cuMemGetAllocationGranularity(&mut page, &properties, minimum))?;
-            let length = length.max(1).next_multiple_of(page.max(1));
-            cu!(cuMemCreate(&mut handle, length, &properties, 0))?;
-            Self::map(context, handle, length)
-        }
-    }
-
     /// Maps a chunk for the GPU of `context`, which is current.
     ///
     /// # Safety
