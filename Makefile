@@ -226,6 +226,7 @@ ahead-debug: setup-toolchain
 	$(CARGO) test -p halyard-tests --no-run
 	$(MAKE) needs-verbs needs-moe
 	$(CARGO) test --workspace --exclude halyard-tests --no-run
+	$(MAKE) fuzz FUZZ="-runs=0 -verbosity=0"
 
 tour: setup-openmpi stage
 	$(firstword $(shell command -v mpicc.openmpi) mpicc) -O2 tools/tour.c -o "$(TARGET)/tour"
