@@ -227,13 +227,44 @@ fn long_message_arrives_while_its_sender_makes_no_calls() {
 }
 
 #[test]
+fn receiver_with_a_long_send_of_its_own_still_needs_no_calls_from_the_sender() {
+    in_time(|| {
+        let (pair, bytes) = (Pair::new(&[]), pattern(1, 1 << 20));
+        pair.sender.start_send(pair.to, 0, bytes.clone()).unwrap();
+        pair.receiver.start_send(pair.from, 0, bytes.clone()).unwrap();
+        for end in [&pair.receiver, &pair.sender] {
+            let receive = end.start_receive(Selector::ANY, vec![0; bytes.len()]).unwrap();
+            assert_holds(&end.wait(receive, DEADLINE).unwrap(), &bytes);
+        }
+        pair.flush();
+    });
+}
+
+#[test]
+fn message_that_outgrows_the_caches_fills_exactly_its_buffer() {
+    in_time(|| {
+        let (pair, bytes) = (Pair::new(&[("SHM_CMA", "no")]), pattern(2, (17 << 20) + 5));
+        let Pair { sender, receiver, to, .. } = pair;
+        let sent = bytes.clone();
+        let sending = thread::spawn(move || (0..2).for_each(|_| sender.send(to, 0, &sent).unwrap()));
+        for room in [bytes.len(), bytes.len() - 100_001] {
+            let mut whole = vec![0; room + 128];
+            receiver.receive(Selector::ANY, &mut whole[3..][..room], DEADLINE).unwrap();
+            assert!(whole[3..][..room] == bytes[..room]);
+            assert!(whole[..3].iter().chain(&whole[3 + room..]).all(|&byte| byte == 0));
+        }
+        sending.join().unwrap();
+    });
+}
+
+#[test]
 fn handlers_run_in_order_and_may_reply() {
     Pair::each(|pair| {
         let replies = Arc::new(Mutex::new(Vec::new()));
         let log = replies.clone();
         pair.sender.on_active(2, move |_, reply| log.lock().unwrap().push(reply.payload.clone()));
         let requests =
-            LENGTHS[..13].iter().map(|&length| pattern(length, length)).collect::<Vec<_>>();
+            LENGTHS[..15].iter().map(|&length| pattern(length, length)).collect::<Vec<_>>();
         requests.iter().for_each(|request| pair.sender.send_active(pair.to, 1, request).unwrap());
         pair.spin(100);
         pair.receiver

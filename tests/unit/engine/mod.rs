@@ -21,8 +21,11 @@ const TCP: Changes =
 const VARIANTS: [Changes; 5] =
     [&[], SMALLEST, &[("SHM_CMA", "no")], &[("SHM_EAGER_LIMIT", "0")], TCP];
 /// Lengths on both sides of each threshold.
-const LENGTHS: [usize; 14] =
-    [0, 1, 8, 32, 33, 40, 41, 2048, 4096, 4097, 128 << 10, (128 << 10) + 1, 300_000, (1 << 20) + 3];
+#[rustfmt::skip]
+const LENGTHS: [usize; 16] = [
+    0, 1, 8, 32, 33, 40, 41, 2048, 4096, 4097, 16 << 10, (16 << 10) + 1, 128 << 10, (128 << 10) + 1,
+    300_000, (1 << 20) + 3,
+];
 
 fn builder(changes: Changes) -> Builder {
     let local = Endpoint::builder().set("BACKENDS", "self,shm");
