@@ -185,6 +185,11 @@ pub fn streams_past_distant_caches() -> bool {
     amd_family().is_some_and(|family| family < ZEN_5)
 }
 
+/// Whether every long [`copy`] is a `rep movsb`, our own or the C library's.
+pub fn copies_by_strings() -> bool {
+    cfg!(target_arch = "x86_64") && !streams_past_distant_caches()
+}
+
 const ZEN_5: u32 = 0x1a;
 
 /// The processor's family, if it is one of AMD's.

@@ -33,6 +33,7 @@ fn messages_and_collectives_follow_the_standard_on_2_3_8_and_32_ranks() {
     for ranks in [2, 3, 8, 32] {
         assert_passed(job(ranks).run(&program, &[]), 100 * ranks as u64);
     }
+    assert_passed(job(2).env("HALYARD_LOCK", "debug").run(&program, &[]), 200);
 }
 
 #[test]

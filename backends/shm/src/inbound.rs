@@ -63,10 +63,11 @@ impl Inbound {
                 } else {
                     ring.deliver_long(arrival, sink, &room_made)
                 };
-                match (flow == Flow::Continue).then(|| ring.consumer.peek()) {
-                    Some(Some(next)) => arrival = next,
-                    _ => break,
+                if flow == Flow::Pause {
+                    break;
                 }
+                let Some(next) = ring.consumer.peek() else { break };
+                arrival = next;
             }
             if ring.consumer.report_if_due() {
                 room_made(ring.sender);

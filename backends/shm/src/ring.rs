@@ -247,7 +247,7 @@ impl Consumer {
         Arrival { control, slot }: Arrival,
         read: impl FnOnce(Header, Option<Payload<'_>>) -> T,
     ) -> T {
-        // SAFETY: `peek` found it in the ring.
+        // SAFETY: `peek` made it from a view of a mailbox, whose memory outlasts all that is so made.
         let slot = unsafe { &*slot };
         let words = [slot.words[0].load(Relaxed), slot.words[1].load(Relaxed)];
         let length = control.length();

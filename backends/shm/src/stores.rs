@@ -21,12 +21,12 @@ const TRIAL_EVERY: usize = 256 << 10;
 /// See [`Reach::min_piece`](halyard_hal::Reach::min_piece). A string copy is slow to start and to
 /// end, so where those are the rule, overlapping two short ones loses.
 pub fn min_piece() -> usize {
-    if cpu::streams_past_distant_caches() { 4 << 10 } else { 16 << 10 }
+    if cpu::copies_by_strings() { 16 << 10 } else { 4 << 10 }
 }
 
 /// The most that is taken ahead of time. A string copy needs no such help.
 fn max_ahead() -> usize {
-    if cpu::streams_past_distant_caches() { 16 << 10 } else { 2 << 10 }
+    if cpu::copies_by_strings() { 2 << 10 } else { 16 << 10 }
 }
 
 pub struct Stores {

@@ -78,7 +78,7 @@ void engine_probe(struct label label, uint64_t *claim, struct operation *operati
 /* Progress then ends the operation, cancelled or not. It may have ended already. */
 void engine_cancel(struct operation *operation);
 
-/* Polls once, and returns 0 if no operation ended. It yields if the core is crowded. */
+/* Polls once, and returns 1 if any operation ended, or else 0. It yields if the core is crowded. */
 int engine_progress(void);
 bool engine_is_crowded(void);
 /* Polls for a short while, and says whether the operation, which is in no request, has ended. */
@@ -86,7 +86,8 @@ bool engine_await(struct operation *operation);
 
 void engine_log_error(const char *message);
 
-/* What the Rust half calls. Only request_ended is sure to run outside the engine's lock. */
+/* What the Rust half calls. The convertor's three and request_end_quietly run under the
+ * engine's lock. */
 
 size_t convertor_pack(struct opal_convertor_t *convertor, void *into, size_t room);
 void convertor_unpack(struct opal_convertor_t *convertor, const void *from, size_t length);

@@ -179,7 +179,7 @@ bool request_end_quietly(struct operation *operation, int tag, int rank, size_t 
     if (OPAL_UNLIKELY(opal_using_threads() || operation->encumbered || operation->holders == 1 ||
                       base->req_complete_cb))
         return false;
-    operation->holders = 1;
+    operation->holders--;
     base->req_status = (ompi_status_public_t){.MPI_SOURCE = rank, .MPI_TAG = tag, ._ucount = length};
     ompi_wait_sync_t *waiter = (void *)base->req_complete;
     base->req_complete = REQUEST_COMPLETED;

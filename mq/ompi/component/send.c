@@ -71,6 +71,7 @@ static int send_in_turn(struct layout layout, struct label label, mca_pml_base_s
 
 int send_bytes_in_turn(struct label label, struct data data, ompi_communicator_t *comm,
                        ompi_request_t **handle) {
+    /* With threads the engine has a lock, so this has not been tried. */
     if (opal_using_threads() && engine_send_at_once(label, data))
         return MPI_SUCCESS;
     struct layout layout = {data.address, data.length, MPI_BYTE};

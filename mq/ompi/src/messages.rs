@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ops::DerefMut;
 
 use halyard::raw::{Engine, MatchedQueue, RequestId, SendMode, Shared, Started};
 use halyard::{Claim, Result};
@@ -21,16 +22,17 @@ unsafe extern "C" {
 /// Polls that a blocking call makes before the rest of Open MPI gets a turn.
 const POLLS_PER_TURN: u32 = 32;
 
-/// Ends and counts completed operations, up to the first that must be announced after unlocking.
+/// Ends completed operations, up to the first that must be announced after unlocking. It sets `any`
+/// if there is one of either kind.
 #[inline(always)]
-fn next_ended(engine: &mut Engine, count: &mut c_int) -> Option<Ended> {
+fn next_ended(engine: &mut Engine, any: &mut bool) -> Option<Ended> {
     loop {
         // SAFETY: every context given to the engine is an operation's, which it completes once.
         let ended = engine.read_completion(
             #[inline(always)]
             |completion| unsafe { Ended::record(completion) },
         )?;
-        *count += 1;
+        *any = true;
         if ended.is_some() {
             return ended;
         }
@@ -43,25 +45,35 @@ fn announce_all(shared: &Shared, first: Ended) {
     let mut next = Some(first);
     while let Some(ended) = next {
         ended.announce();
-        next = next_ended(&mut shared.lock(), &mut 0);
+        next = next_ended(&mut shared.lock(), &mut false);
     }
 }
 
-/// Polls once, and returns 0 if no operation ended.
+/// Unlocks, having ended the operations that are complete.
 #[inline(always)]
-fn poll(shared: &Shared) -> c_int {
-    let mut count = 0;
-    let found = shared.poll(
-        #[inline(always)]
-        |engine| {
-            let first = next_ended(engine, &mut count);
-            (count > 0).then_some(first)
-        },
-    );
-    if let Some(Some(first)) = found {
+fn end_completed(shared: &Shared, mut engine: impl DerefMut<Target = Engine>) {
+    let first = next_ended(&mut engine, &mut false);
+    drop(engine);
+    if let Some(first) = first {
         announce_all(shared, first);
     }
-    count
+}
+
+/// Polls once, and says whether any operation ended.
+#[inline(always)]
+fn poll(shared: &Shared) -> bool {
+    let (mut any, mut first) = (false, None);
+    shared.poll(
+        #[inline(always)]
+        |engine| {
+            first = next_ended(engine, &mut any);
+            any.then_some(())
+        },
+    );
+    if let Some(first) = first {
+        announce_all(shared, first);
+    }
+    any
 }
 
 /// Starts an operation by `post`, which gives no request if it is done already.
@@ -79,9 +91,7 @@ unsafe fn start(operation: Pending, post: impl FnOnce(&mut Engine) -> Result<Opt
                 match post(&mut engine) {
                     Ok(Some(request)) => {
                         *operation.id() = request.0;
-                        let first = next_ended(&mut engine, &mut 0);
-                        drop(engine);
-                        first.into_iter().for_each(|first| announce_all(shared, first));
+                        end_completed(shared, engine);
                     }
                     ended => {
                         drop(engine);
@@ -192,12 +202,16 @@ unsafe extern "C" fn engine_receive_exact(label: Label, data: Data, operation: P
 /// As for `engine_receive_exact`.
 #[inline(never)]
 unsafe extern "C" fn receive_exact(label: Label, data: Data, operation: Pending) -> c_int {
-    // SAFETY: the caller's promise. While the lock is held, no other thread can end the operation.
+    // SAFETY: the caller's promise. No other thread can end the operation while the lock is held, nor
+    // at all if the engine never kept it.
     unsafe {
         with_engine(|shared| {
             let (mut engine, selector) = (shared.lock(), label.exact_selector());
             match engine.receive_at_once(selector, data.span(), operation.context()) {
-                Some(Started::Waiting(request)) => *operation.id() = request.0,
+                Some(Started::Pending(request)) => {
+                    *operation.id() = request.0;
+                    end_completed(shared, engine);
+                }
                 Some(Started::Received(envelope)) => {
                     drop(engine);
                     if !operation.end_quietly(&envelope) {
@@ -267,7 +281,7 @@ unsafe extern "C" fn engine_cancel(operation: Pending) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn engine_progress() -> c_int {
     // SAFETY: the header's contract.
-    unsafe { with_engine(poll) }
+    unsafe { with_engine(poll) }.into()
 }
 
 #[unsafe(no_mangle)]

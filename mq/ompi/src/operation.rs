@@ -36,6 +36,9 @@ pub struct Operation {
     tag_and_rank: [i32; 2],
     ending: AtomicU8,
     in_request: bool,
+    /// This and the next are the C half's own.
+    _encumbered: bool,
+    _holders: i32,
 }
 
 /// An [`Operation`] that stays valid until it ends.

@@ -6,7 +6,7 @@
 
 use std::cell::Cell;
 
-use halyard_hal::cpu::{self, LINE};
+use halyard_hal::cpu;
 
 /// The shortest put that is worth the bookkeeping, and the fence that ends streaming stores.
 pub const SHORTEST: usize = 64 << 10;
@@ -37,12 +37,8 @@ pub unsafe fn stream(from: *const u8, to: *mut u8, length: usize) -> bool {
     if sweep.bytes <= CACHED || from.addr().abs_diff(to.addr()) < length {
         return false;
     }
-    let head = to.align_offset(LINE);
-    // SAFETY: the caller's ranges hold `length` bytes, which is more than the head.
-    unsafe {
-        cpu::copy(from, to, head);
-        cpu::copy_streaming(from.add(head), to.add(head), length - head);
-    }
+    // SAFETY: the caller's ranges hold `length` bytes.
+    unsafe { cpu::copy_streaming(from, to, length) };
     true
 }
 

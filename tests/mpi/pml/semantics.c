@@ -149,6 +149,50 @@ static void freed_request_still_delivers_on_a_freed_communicator(void) {
     free(in);
 }
 
+/* Completes at least one of the requests in this way, and says which. */
+static int complete_some(int way, int count, MPI_Request *requests, int *which, MPI_Status *statuses) {
+    int done = 0;
+    if (way == 0) {
+        MPI_Waitany(count, requests, which, statuses);
+        return 1;
+    }
+    if (way == 1)
+        MPI_Waitsome(count, requests, &done, which, statuses);
+    while (way == 2 && !done)
+        MPI_Testsome(count, requests, &done, which, statuses);
+    if (way < 3)
+        return done;
+    while (!done)
+        MPI_Testall(count, requests, &done, statuses);
+    for (int at = 0; at < count; at++)
+        which[at] = at;
+    return count;
+}
+
+static void every_completion_call_reports_each_request_once(void) {
+    enum { COUNT = 40 };
+    for (int way = 0; way < 4; way++) {
+        int words[COUNT], which[COUNT], reports[COUNT] = {0};
+        MPI_Request requests[COUNT];
+        MPI_Status statuses[COUNT];
+        for (int tag = 0; tag < COUNT; tag++)
+            MPI_Irecv(&words[tag], 1, MPI_INT, previous, tag, WORLD, &requests[tag]);
+        /* A Fortran handle sends the request's release another way. */
+        CHECK(MPI_Request_f2c(MPI_Request_c2f(requests[way])) == requests[way]);
+        for (int tag = COUNT - 1; tag >= 0; tag--)
+            MPI_Send(&(int){way + tag}, 1, MPI_INT, next, tag, WORLD);
+        for (int left = COUNT, done; left > 0; left -= done) {
+            done = complete_some(way, COUNT, requests, which, statuses);
+            for (int at = 0; at < done; at++) {
+                int tag = which[at], length;
+                MPI_Get_count(&statuses[at], MPI_INT, &length);
+                CHECK(statuses[at].MPI_TAG == tag && statuses[at].MPI_SOURCE == previous);
+                CHECK(length == 1 && words[tag] == way + tag && reports[tag]++ == 0);
+            }
+        }
+    }
+}
+
 static void matched_probe_takes_the_message_that_probe_saw(void) {
     for (int at = 0; at < LENGTH(sizes); at++) {
         int size = sizes[at], found;
@@ -361,6 +405,7 @@ int main(int argc, char **argv) {
         wildcards_keep_each_senders_order_and_pass_over_collectives,
         persistent_requests_restart_and_outlive_their_datatype,
         freed_request_still_delivers_on_a_freed_communicator,
+        every_completion_call_reports_each_request_once,
         matched_probe_takes_the_message_that_probe_saw,
         cancel_succeeds_only_before_a_match,
         truncation_is_an_error_and_writes_nothing_past_the_buffer,

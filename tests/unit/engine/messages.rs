@@ -246,7 +246,8 @@ fn message_that_outgrows_the_caches_fills_exactly_its_buffer() {
         let (pair, bytes) = (Pair::new(&[("SHM_CMA", "no")]), pattern(2, (17 << 20) + 5));
         let Pair { sender, receiver, to, .. } = pair;
         let sent = bytes.clone();
-        let sending = thread::spawn(move || (0..2).for_each(|_| sender.send(to, 0, &sent).unwrap()));
+        let sending =
+            thread::spawn(move || (0..2).for_each(|_| sender.send(to, 0, &sent).unwrap()));
         for room in [bytes.len(), bytes.len() - 100_001] {
             let mut whole = vec![0; room + 128];
             receiver.receive(Selector::ANY, &mut whole[3..][..room], DEADLINE).unwrap();

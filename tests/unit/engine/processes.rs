@@ -124,7 +124,7 @@ fn killed_peers_fail_their_operations_and_leave_nothing_behind() {
         let end = End::of_child(&address, &[]);
         let bytes = pattern(0, 1 << 20);
         loop {
-            LENGTHS[..13].iter().for_each(|&length| end.send(&bytes[..length]));
+            LENGTHS[..15].iter().for_each(|&length| end.send(&bytes[..length]));
         }
     }
     in_time(|| {
@@ -152,7 +152,7 @@ fn killed_peers_fail_their_operations_and_leave_nothing_behind() {
                 "{maps}"
             );
             let unmatched = endpoint.start_send_synchronous(peer, 5, vec![]).unwrap();
-            let mut lengths = LENGTHS[..13].iter().cycle().zip(0..);
+            let mut lengths = LENGTHS[..15].iter().cycle().zip(0..);
             let error = lengths.find_map(|(&length, n)| {
                 if n == round * 7 {
                     kill(child.pid(), Signal::SIGKILL).unwrap();

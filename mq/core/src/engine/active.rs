@@ -43,6 +43,7 @@ impl Engine {
 
     /// The oldest active message not yet taken.
     #[inline]
+    #[doc(hidden)]
     pub fn peek_active(&self) -> Option<&ActiveMessage> {
         self.state.actives.front()
     }
@@ -60,6 +61,7 @@ impl Engine {
     }
 
     /// Takes back the memory of a handled message, so that the next one needs no allocation.
+    #[doc(hidden)]
     pub fn recycle(&mut self, message: ActiveMessage) {
         self.state.pool.give(message.payload);
     }

@@ -96,7 +96,7 @@ struct State {
     gpu: Box<Gpu>,
 }
 
-/// Set in the [`RequestId`] of a send. Slab indices stay below it, since memory runs out first.
+/// Set in the [`RequestId`] of a send. Indices stay below it, since memory runs out first.
 const SEND_BIT: u64 = 1 << 31;
 
 impl Engine {
@@ -197,6 +197,7 @@ impl Engine {
     /// [`MatchedQueue::next_completion`] for hot paths: `read` sees the completion where it lies.
     /// Moving one that was just written stalls the processor for longer than matching it took.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn read_completion<R>(&mut self, read: impl FnOnce(&Completion) -> R) -> Option<R> {
         self.state.completions.pop_with(
             #[inline(always)]
@@ -286,7 +287,7 @@ impl MatchedQueue for Engine {
         let buffer = match buffer {
             // SAFETY: the caller's promise.
             Buffer::Span(span) => match unsafe { self.receive_at_once(selector, span, context) } {
-                Some(Started::Waiting(request)) => return Ok(request),
+                Some(Started::Pending(request)) => return Ok(request),
                 Some(Started::Received(envelope)) => {
                     self.state.complete(context, envelope, Outcome::Done);
                     return Ok(RequestId(Handle::STALE.0));
@@ -296,6 +297,7 @@ impl MatchedQueue for Engine {
             },
             packed => packed,
         };
+        // Likewise.
         let Selector { source, tag, ignore, .. } = selector;
         let selector = Selector::tag(tag).ignoring(ignore).from(source);
         self.receive_in_full(selector, buffer, context).map(|handle| RequestId(handle.0))

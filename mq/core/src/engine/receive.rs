@@ -40,8 +40,8 @@ impl Default for Waiting {
 /// What [`Engine::receive_at_once`] made of a receive.
 #[doc(hidden)]
 pub enum Started {
-    /// It waits for a message, and a completion will follow.
-    Waiting(RequestId),
+    /// A completion will follow, perhaps at once.
+    Pending(RequestId),
     /// It has the whole of this message, and no completion will follow.
     Received(Envelope),
 }
@@ -133,8 +133,8 @@ pub unsafe fn fill_past_caches(
 }
 
 impl Engine {
-    /// The part of [`Engine::receive_at_once`] that calls nothing: with no message waiting, it appends
-    /// the receive to a list that has room.
+    /// The part of [`Engine::receive_at_once`] that calls nothing: with no message kept, and so no
+    /// sender held, it appends the receive to a list that has room.
     ///
     /// # Safety
     /// As for that method.
@@ -155,9 +155,9 @@ impl Engine {
         state.posted.append(Pattern::new(selector), waiting).map(|handle| RequestId(handle.0))
     }
 
-    /// Starts a receive if it has only to wait, or to take a short message. After `None` nothing has
-    /// happened, and [`MatchedQueue::receive`](halyard_hal::MatchedQueue::receive) does whatever
-    /// else it takes.
+    /// Starts a receive into host memory, unless its source must be dialled or a held sender let go.
+    /// After `None` nothing has happened, and
+    /// [`MatchedQueue::receive`](halyard_hal::MatchedQueue::receive) does whatever else it takes.
     ///
     /// # Safety
     /// As for that method.
@@ -174,13 +174,18 @@ impl Engine {
             return None;
         }
         if let Some(index) = state.unexpected.find(pattern) {
-            return state.receive_inline(index, span).map(Started::Received);
+            if let Some(envelope) = state.receive_inline(index, span) {
+                return Some(Started::Received(envelope));
+            }
+            state.unexpected.remove(index);
+            self.receive_kept(index, span.into(), context);
+            return Some(Started::Pending(RequestId(Handle::STALE.0)));
         }
         if !state.can_hear_from(selector.source) || state.flow.is_over_headers() {
             return None;
         }
         let target = Target::Host(span);
-        Some(Started::Waiting(RequestId(state.posted.push(pattern, Waiting { target, context }).0)))
+        Some(Started::Pending(RequestId(state.posted.push(pattern, Waiting { target, context }).0)))
     }
 
     #[inline(never)]

@@ -58,6 +58,7 @@ impl Engine {
     /// # Safety
     /// The span is readable.
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn send_at_once(&mut self, peer: Peer, tag: Tag, span: Span) -> bool {
         let length = span.len();
         let Some(link) = self.state.links.get(peer) else { return false };

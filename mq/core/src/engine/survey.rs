@@ -31,6 +31,7 @@ struct Probe {
 impl Engine {
     /// Has `halyard inspect` show tags in a face's own terms. `describe` is given a tag and the bits
     /// of it that are ignored.
+    #[doc(hidden)]
     pub fn describe_tags_with(&mut self, describe: fn(Tag, Tag) -> String) {
         self.state.books.describe_tag = Some(describe);
     }

@@ -3,6 +3,8 @@
 //! While they do not, entries are filed as they come. Otherwise the first search of each burst
 //! would file the whole burst, at the moment when somebody waits for it.
 
+use super::SHORT_SEARCH;
+
 /// Matches in a row, each of a newer entry than the last, after which filing stops.
 const CONVINCING_RUN: u32 = 64;
 
@@ -22,9 +24,10 @@ impl Habit {
         self.doubt = CONVINCING_RUN;
     }
 
+    /// In a shallow queue any order is as good as the right one.
     #[inline(always)]
-    pub fn note_match(&mut self, age: u64) {
-        let in_order = age > std::mem::replace(&mut self.last_age, age);
+    pub fn note_match(&mut self, age: u64, depth: usize) {
+        let in_order = (age > std::mem::replace(&mut self.last_age, age)) | (depth <= SHORT_SEARCH);
         // In scattered traffic this is a coin's toss, which must not become a branch.
         self.doubt =
             std::hint::select_unpredictable(in_order, self.doubt.saturating_sub(1), CONVINCING_RUN);

@@ -1,7 +1,7 @@
 //! Finds the oldest receive for a message, or the oldest message for a receive.
 //!
 //! Both queues start as lists, so traffic that matches in order never hashes. A search that runs
-//! long files the queue in a hash table. The amortised cost is then one lookup for each mask in
+//! long files the queue in a hash table. The expected cost is then one lookup for each mask in
 //! use, whatever the depth.
 
 mod habit;
@@ -69,6 +69,17 @@ impl Pattern {
     #[inline]
     pub fn accepts(&self, key: Key) -> bool {
         key.without(self.ignore) == self.key
+    }
+
+    /// What a table files it under. Patterns that differ only in their masks must not share a chain,
+    /// or a deep queue of one would stand in the way of every search for the other.
+    #[inline(always)]
+    fn digest(&self) -> Key {
+        let (Key(low, high), Key(ignored_low, ignored_high)) = (self.key, self.ignore);
+        Key(
+            low ^ ignored_low.wrapping_mul(table::GOLDEN),
+            high ^ ignored_high.wrapping_mul(table::GOLDEN),
+        )
     }
 
     /// The one sender accepted, or the number [`Peer::LIMIT`] for any.

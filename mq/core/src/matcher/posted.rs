@@ -96,9 +96,11 @@ impl<T: Copy + Default> Posted<T> {
         let index = wanted.index();
         let entry =
             *self.nodes.get(index).filter(|it| it.age > 0 && handle(index, it.age) == wanted)?;
-        match self.mask_of(entry.pattern).filter(|_| entry.age <= self.filed_up_to) {
-            Some(mask) => self.unfile(index, mask, entry.pattern.key),
-            None => self.nodes.remove(&mut self.unfiled, index),
+        if entry.age <= self.filed_up_to {
+            let mask = self.mask_of(entry.pattern).expect("a filed receive's mask is listed");
+            self.unfile(index, mask, entry.pattern);
+        } else {
+            self.nodes.remove(&mut self.unfiled, index);
         }
         self.release(index);
         Some(entry)
@@ -122,8 +124,8 @@ impl<T: Copy + Default> Posted<T> {
             self.look_up_under_each_mask(key)
         };
         let Some((mask, index, age)) = found else { return self.search_unfiled(key) };
-        self.habit.note_match(age);
-        self.unfile(index, mask, key.without(self.masks[mask].0));
+        self.habit.note_match(age, self.len());
+        self.unfile(index, mask, self.nodes.value(index).pattern);
         Some(index)
     }
 
@@ -131,7 +133,7 @@ impl<T: Copy + Default> Posted<T> {
     #[inline(always)]
     fn look_up(&self, key: Key, ignore: Key) -> Option<(u32, &Entry<T>)> {
         let wanted = Pattern { key: key.without(ignore), ignore };
-        self.nodes.find(self.table.chain(wanted.key), |_, entry| entry.pattern == wanted)
+        self.nodes.find(self.table.chain(wanted.digest()), |_, entry| entry.pattern == wanted)
     }
 
     /// The oldest filed receive that accepts `key`: its mask's position, its index and its age.
@@ -162,7 +164,7 @@ impl<T: Copy + Default> Posted<T> {
     fn file_all(&mut self) {
         while let Some(&Entry { pattern, .. }) = self.nodes.get(self.unfiled.head) {
             let index = self.nodes.remove_first(&mut self.unfiled);
-            self.table.insert(&mut self.nodes, index, |_, entry| entry.pattern.key);
+            self.table.insert(&mut self.nodes, index, |_, entry| entry.pattern.digest());
             match self.mask_of(pattern) {
                 Some(mask) => self.masks[mask].1 += 1,
                 None => self.masks.push((pattern.ignore, 1)),
@@ -177,8 +179,8 @@ impl<T: Copy + Default> Posted<T> {
     }
 
     #[inline(always)]
-    fn unfile(&mut self, index: u32, mask: usize, key: Key) {
-        self.table.remove(&mut self.nodes, index, key);
+    fn unfile(&mut self, index: u32, mask: usize, pattern: Pattern) {
+        self.table.remove(&mut self.nodes, index, pattern.digest());
         self.masks[mask].1 -= 1;
         if self.masks[mask].1 == 0 {
             self.masks.swap_remove(mask);

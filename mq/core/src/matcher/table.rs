@@ -5,6 +5,9 @@
 use super::Key;
 use crate::list::{List, Nodes};
 
+/// 2⁶⁴ over the golden ratio.
+pub const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
 pub struct Table {
     /// A power of two of them, at least twice as many as the entries.
     buckets: Vec<List>,
@@ -32,11 +35,15 @@ impl Table {
         self.length == 0
     }
 
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
     /// Fibonacci hashing. Tags mostly count up, and it gives such a run a bucket for each, so that
     /// the processor can predict the end of every chain.
     #[inline(always)]
     fn bucket(&self, Key(low, high): Key) -> usize {
-        const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
         const ROOT_OF_TWO: u64 = 0x6a09_e667_f3bc_c909;
         let hash = low.wrapping_mul(GOLDEN).wrapping_add(high.wrapping_mul(ROOT_OF_TWO));
         (hash >> self.shift) as usize

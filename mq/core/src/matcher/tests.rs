@@ -137,3 +137,28 @@ fn bursts_match_rightly_as_their_order_changes() {
         assert_eq!((posted.len(), unexpected.iter().count()), (0, 0));
     }
 }
+
+#[test]
+fn patterns_that_differ_only_in_their_masks_do_not_share_a_chain() {
+    let exact = Selector::tag(0).from(Peer::from_number(0));
+    let masked = [exact, exact.ignoring(i32::MAX as u64), exact.from(None), Selector::ANY];
+    let patterns = masked.map(Pattern::new);
+    let (mut table, mut nodes) = (super::table::Table::default(), crate::list::Nodes::default());
+    nodes.cover(999);
+    (0..1000).for_each(|index| table.insert(&mut nodes, index, |_, ()| patterns[0].digest()));
+    let lengths = patterns.map(|pattern| nodes.walk(table.chain(pattern.digest())).count());
+    assert_eq!(lengths, [1000, 0, 0, 0]);
+}
+
+#[test]
+fn shallow_disorder_ends_the_filing_that_a_deep_search_began() {
+    let (mut posted, peer) = (Posted::default(), Peer::from_number(1));
+    let pattern = |tag: u64| Pattern::new(Selector::tag(tag).from(peer));
+    let mut exchange = |depth: u64| {
+        (0..depth).for_each(|tag| _ = posted.push(pattern(tag), ()));
+        assert!((0..depth).rev().all(|tag| posted.take(Key::new(peer, tag.into())).is_some()));
+        posted.append(pattern(0), ()).and_then(|handle| posted.remove(handle)).is_some()
+    };
+    assert!(!exchange(100));
+    assert_eq!((0..100).map(|_| exchange(2)).last(), Some(true));
+}

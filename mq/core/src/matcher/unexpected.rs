@@ -168,7 +168,7 @@ impl Unexpected {
 
     #[inline(never)]
     fn remove_indexed(&mut self, index: u32) {
-        self.habit.note_match(self.nodes.value(index).age);
+        self.habit.note_match(self.nodes.value(index).age, self.indexes[0].table.len());
         for each in &mut self.indexes[..self.live] {
             each.remove(index, &self.nodes);
         }

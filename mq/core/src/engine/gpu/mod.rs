@@ -256,6 +256,7 @@ impl Engine {
     ///
     /// # Safety
     /// The buffer is readable during the call.
+    #[doc(hidden)]
     pub unsafe fn copy_to_host(
         &mut self,
         buffer: Buffer,
