@@ -8,10 +8,10 @@ use std::time::Duration;
 use std::{fs, ptr};
 
 use halyard::{Endpoint, ErrorKind, Peer, Selector};
-use halyard_tests::{Run, again, in_time, role};
+use halyard_tests::{Random, Run, again, in_time, role};
 
+use crate::open;
 use crate::talk::{failure, pass};
-use crate::{Random, open};
 
 /// Runs `test` where no other test's memory or sockets come and go.
 fn alone(test: fn()) {

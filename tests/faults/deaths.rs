@@ -5,10 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use halyard::{Endpoint, ErrorKind, SharedEndpoint};
-use halyard_tests::{DEADLINE, Footprint, Mpi, Run, Via, again, in_time, require, role};
+use halyard_tests::{DEADLINE, Footprint, Mpi, Random, Run, Via, again, in_time, require, role};
 use nix::sys::signal::{Signal, kill};
 
-use crate::Random;
 use crate::ledger::{Conversation, Talker};
 use crate::talk::until;
 

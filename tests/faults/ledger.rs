@@ -10,8 +10,8 @@ use std::time::Duration;
 use halyard::one_sided::{Atomic, Context, Key, Notify, Options, Region, Remote};
 use halyard::raw::Span;
 use halyard::{Error, Outcome, Peer, Request, Result, Selector, SharedEndpoint, Tag};
+use halyard_tests::Random;
 
-use crate::Random;
 use crate::talk::pattern;
 
 /// A region is these bytes, then a counter and a scratch area for each talker.

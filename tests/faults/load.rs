@@ -1,17 +1,18 @@
 //! Ten times the usual load, and a soak.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::mem::MaybeUninit;
+use std::sync::{Arc, Barrier};
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
-use halyard::{Endpoint, Outcome, Peer, Request, Selector, SharedEndpoint};
+use halyard::raw::{Buffer, Packer, Payload, SendMode};
+use halyard::{Endpoint, Outcome, Peer, Request, Selector};
 use halyard_tests::connectx::Fabric;
 use halyard_tests::{DEADLINE, Footprint, Run, again, in_time, role, staged};
 use nix::time::{ClockId, clock_gettime};
 
 use crate::containers::{all_to_all, assert_passed};
-use crate::ledger::Talker;
+use crate::soak::{self, soak};
 use crate::talk::{pass, until};
 use crate::{BACKENDS, open};
 
@@ -135,68 +136,66 @@ fn ten_times_the_requests_take_time_and_memory_in_proportion() {
     });
 }
 
+/// Stops its engine in the middle of a send, between two meetings.
+struct Stall(Arc<Barrier>);
+
+impl Packer for Stall {
+    fn length(&self) -> usize {
+        1
+    }
+
+    fn pack(&mut self, into: &mut [MaybeUninit<u8>]) -> usize {
+        (0..2).for_each(|_| _ = self.0.wait());
+        into[0].write(0);
+        1
+    }
+
+    fn unpack(&mut self, _: Payload<'_>) {
+        unreachable!("it is only sent");
+    }
+}
+
+/// So they share no lock, which is what keeps such threads from scaling in other libraries.
+#[test]
+fn threads_with_endpoints_of_their_own_go_on_while_another_is_stuck_inside_its_engine() {
+    let pair = |backend| {
+        let (sender, receiver) = (open(backend, &[]), open(backend, &[]));
+        Pair { to: pass(&sender, &receiver, 0), sender, receiver }
+    };
+    in_time(move || {
+        for backend in BACKENDS {
+            let (stuck, meeting) = (pair(backend), Arc::new(Barrier::new(2)));
+            let stall = Buffer::Packed(Box::new(Stall(meeting.clone())));
+            let stuck = thread::spawn(move || {
+                // SAFETY: the packer owns all that it touches.
+                unsafe { stuck.sender.send_raw(stuck.to, 0.into(), stall, SendMode::Standard) }
+            });
+            meeting.wait();
+            let others = [(); 8].map(|()| {
+                thread::spawn(move || {
+                    let own = pair(backend);
+                    own.settle(own.send(0..1000), own.receive(0..1000))
+                })
+            });
+            assert_eq!(others.map(|other| other.join().unwrap()), [0; 8]);
+            meeting.wait();
+            stuck.join().unwrap().unwrap();
+        }
+    });
+}
+
 #[test]
 fn soak_delivers_each_message_once_and_in_order_while_memory_and_descriptors_stay_flat() {
-    soak_with("tcp");
+    soak("tcp", &[], 250);
 }
 
 #[test]
 fn soak_does_the_same_over_mlx5_on_the_model() {
     if role().is_some() {
-        return soak_with("mlx5");
+        return soak("mlx5", &[], 250);
     }
     let (fabric, mut child) = (Fabric::new(""), again("on the model"));
     child.envs(fabric.variables()).env("HALYARD_BACKEND_PATH", staged("lib/halyard/backends"));
-    child.run_within(DEADLINE * soak_rounds() as u32).succeeded();
+    child.run_within(DEADLINE * soak::rounds() as u32).succeeded();
     assert!(fabric.count("requests") > 1000);
-}
-
-fn soak_rounds() -> u64 {
-    env::var("SOAK_ROUNDS").map_or(8, |rounds| rounds.parse().unwrap())
-}
-
-/// Two endpoints share memory, and reach a third by `network`.
-fn soak_with(network: &str) {
-    const WARM_UP: u64 = 2;
-    let open = |local, unexpected| {
-        let backends = format!("{local},{network}");
-        let builder = Endpoint::builder().set("BACKENDS", backends).set("TCP_INTERFACES", "lo");
-        let builder = builder.set("UNEXPECTED_BYTES", unexpected).set("SHM_RINGS", 1);
-        builder.set("UNEXPECTED_HEADERS", 16).open_shared().unwrap()
-    };
-    let endpoints = [open("self,shm", "64M"), open("self,shm", "64K"), open("self", "0")];
-    let mut before = None;
-    for seed in 0..soak_rounds() {
-        // Three threads share the first endpoint.
-        soak(&[0, 0, 0, 1, 2].map(|it| &endpoints[it]), seed);
-        before = before.or((seed == WARM_UP).then(Footprint::now));
-    }
-    for backend in ["self", "shm", network] {
-        assert!(endpoints[0].statistics().get(&format!("backends.{backend}.messages_sent")) > 1000);
-    }
-    let before = before.unwrap();
-    // A service thread closes its end of a context's connection a moment after the context.
-    until("descriptors to close", || before.growth(1).descriptors == 0);
-    let growth = before.growth(1);
-    println!("growth: {growth}");
-    assert!(growth.heap < 4 << 20 && growth.resident < 48 << 20, "{growth}");
-    for endpoint in &endpoints {
-        assert!(endpoint.probe(Selector::ANY, Duration::ZERO).unwrap().is_none());
-    }
-}
-
-/// Has a thread on each of `endpoints` talk with every other.
-fn soak(endpoints: &[&SharedEndpoint], seed: u64) {
-    let (finished, others) = (AtomicUsize::new(0), endpoints.len() - 1);
-    let talk = |name: usize| {
-        let endpoint = endpoints[name];
-        let mut talker = Talker::new(endpoint, name as u8, seed + name as u64, 250);
-        for (lower, other) in endpoints[..name].iter().zip(0..) {
-            talker.greet(endpoint.add_peer(&lower.address()).unwrap(), other).unwrap();
-        }
-        until("the quota", || (talker.step(), talker.is_done(others)).1);
-        finished.fetch_add(1, Relaxed);
-        until("the others", || (endpoint.progress(), finished.load(Relaxed) > others).1);
-    };
-    thread::scope(|scope| (0..=others).for_each(|name| drop(scope.spawn(move || talk(name)))));
 }

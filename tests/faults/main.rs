@@ -8,6 +8,7 @@ mod hangs;
 mod ledger;
 mod limits;
 mod load;
+mod soak;
 #[allow(dead_code)]
 #[path = "../net/talk.rs"]
 mod talk;
@@ -34,19 +35,3 @@ fn c_program(source: &str) -> PathBuf {
 }
 
 static ALL_TO_ALL: LazyLock<PathBuf> = LazyLock::new(|| c_program("tests/faults/all_to_all.c"));
-
-/// Repeatable random numbers.
-struct Random(u64);
-
-impl Random {
-    fn word(&mut self) -> u64 {
-        self.0 += 1;
-        std::hash::BuildHasher::hash_one(&Hasher::default(), self.0)
-    }
-
-    fn below(&mut self, limit: usize) -> usize {
-        (self.word() % limit as u64) as usize
-    }
-}
-
-type Hasher = std::hash::BuildHasherDefault<std::hash::DefaultHasher>;

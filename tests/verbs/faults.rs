@@ -175,3 +175,15 @@ fn peers_cost_little_and_leave_nothing_behind() {
     pass(&open("rxe1", &[]), &server, 100_000);
     packets.assert_reached(PEERS as u64);
 }
+
+#[test]
+fn soak_delivers_each_message_once_and_in_order_while_memory_and_descriptors_stay_flat() {
+    need_guest!();
+    let plugins = halyard_tests::staged("lib/halyard/backends");
+    let path = ("BACKEND_PATH", plugins.to_str().unwrap());
+    crate::soak::soak(
+        "verbs",
+        &[path, ("RDMA_DEVICES", "rxe0"), ("VERBS_RECEIVE_BUFFERS", "64")],
+        20,
+    );
+}

@@ -4,11 +4,16 @@ mod backend;
 mod crowd;
 mod faults;
 mod gpu;
+#[allow(dead_code)]
+#[path = "../faults/ledger.rs"]
+mod ledger;
 mod memory;
 mod messages;
 mod one_sided;
 mod programs;
 mod rails;
+#[path = "../faults/soak.rs"]
+mod soak;
 #[allow(dead_code)]
 #[path = "../net/talk.rs"]
 mod talk;
