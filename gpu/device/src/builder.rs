@@ -176,7 +176,11 @@ impl Builder {
         };
         let by_rank = routes.by_rank.clone();
         let windows = Windows::new(neighbours, thread.chores(), nic, routes, plan, home)?;
-        Communicator::new(thread, windows, record, handle, plan, by_rank, &settings)
+        let mut opened =
+            Communicator::new(thread, windows, record, handle, plan, by_rank, &settings)?;
+        opened.ranks_on_gpu =
+            cards.iter().filter(|it| it.processor == cards[rank].processor).count();
+        Ok(opened)
     }
 
     /// `place` is this rank's among those of its machine.

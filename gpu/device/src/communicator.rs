@@ -29,6 +29,7 @@ pub struct Communicator {
     close_timeout: Duration,
     process: u32,
     closed: bool,
+    pub(crate) ranks_on_gpu: usize,
     pub(crate) job: Option<Job>,
 }
 
@@ -59,8 +60,9 @@ impl Communicator {
         let gpu = windows.neighbours.gpu.clone();
         let parts = ManuallyDrop::new(Parts { proxy, windows: Mutex::new(windows), record, gpu });
         let (close_timeout, process) = (settings.close_timeout, process::id());
+        let (closed, ranks_on_gpu, job) = (false, 1, None);
         let this =
-            Self { parts, handle, plan, routes, close_timeout, process, closed: false, job: None };
+            Self { parts, handle, plan, routes, close_timeout, process, closed, ranks_on_gpu, job };
         this.set_timeout(settings.device_timeout).map(|()| this)
     }
 
@@ -82,6 +84,12 @@ impl Communicator {
     /// The ordinal of this rank's GPU, if it has one.
     pub fn gpu(&self) -> Option<usize> {
         self.parts.gpu.as_deref().map(Gpu::ordinal)
+    }
+
+    /// How many ranks use this rank's GPU, itself included. A kernel that waits for them must leave
+    /// them their share of the SMs.
+    pub fn ranks_on_gpu(&self) -> usize {
+        self.ranks_on_gpu
     }
 
     /// All ranks.

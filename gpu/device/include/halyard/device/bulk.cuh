@@ -35,6 +35,16 @@ class BulkLoad {
                      : "memory");
     }
 
+    // The same for bytes that are read once: the cache lets go of them first.
+    HALYARD_INLINE void start_once(void *to_shared, const void *from_global, u32 bytes) {
+        asm volatile("{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;"
+                     "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1], %2, [%3], first;}"
+                     : : "r"(detail::in_shared(to_shared)), "l"(from_global), "r"(bytes), "r"(barrier())
+                     : "memory");
+    }
+
     // Whether the latest load, the one after `earlier` others, has landed. Pass it to `wait_until`.
     HALYARD_INLINE bool has_landed(u32 earlier) const {
         u32 landed;
