@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import halyard_moe
 import torch
@@ -126,6 +127,18 @@ def shapes(rig):
             rig.batch(3, form, shape=shape).run(rig)
 
 
+@case()
+def large_shapes(rig):
+    """The rolls take two passes, and then a row takes several bulk copies."""
+    for shape in [Shape(40, 128, 2112, 3), Shape(3, 16512, 24, 2)]:
+        buffer = rig.open(shape)
+        for form in ["bf16", "fp8"]:
+            Batch(buffer, shape, 1, form).run(rig)
+        rig.meet()
+        buffer.check()
+        buffer.destroy()
+
+
 @case(needs_gpu=True)
 def decode_shape(rig):
     buffer = rig.open(DECODE)
@@ -156,6 +169,12 @@ def edges(rig):
     batch.ids[..., 1] = -1
     batch.combine()
     batch.check_combine(rig)
+
+
+@case()
+def some_ranks_copy(rig):
+    for seed in range(4):
+        rig.batch(seed).run(rig, zero_copy=(rig.rank + seed) % 2 == 0)
 
 
 @case()
@@ -230,6 +249,24 @@ def late_rank(rig):
     rig.expect("waits", (waits[:, rig.last] > 0) == (rig.rank != rig.last))
 
 
+@case(on_request=True)
+def crowded_gpu(rig):
+    """Rank 0 has a buffer of its own, whose grids do not fit beside the ranks that wait for it."""
+    batch = rig.batch(5)
+    if rig.rank == 0:
+        comm = SimpleNamespace(Get_rank=lambda: 0, Get_size=lambda: 1, allgather=lambda it: [it])
+        size = Buffer.get_low_latency_rdma_size_hint(SMALL.tokens, SMALL.hidden, 1, SMALL.experts)
+        alone = Buffer(None, 0, size, True, comm=comm, device=rig.options.device)
+    rig.meet()
+    if rig.rank == 0:
+        time.sleep(0.1)
+        Batch(alone, SMALL, 1).run(rig)
+        rig.finish()
+        alone.check()
+    batch.run(rig)
+    rig.meet()
+
+
 @case()
 def same_as_direct(rig):
     direct = rig.open(SMALL, "direct")
@@ -274,6 +311,46 @@ def silent_rank(rig):
         assert "at another call" in str(fault(rig))
     rig.buffer.reset()
     rig.batch(7).run(rig)
+
+
+@case()
+def rank_that_packs_and_does_not_answer(rig):
+    """Its tokens are there to be loaded, and must not be among the rows."""
+    batch = rig.batch(6, sizes=[SMALL.tokens] * rig.ranks)
+    batch.masked = {0: [rig.last], rig.last: [0]}.get(rig.rank, [])
+    if rig.rank == rig.last:
+        rig.buffer.low_latency_update_mask_buffer(0, True)
+    rig.meet()
+    with rig.impatient():
+        batch.dispatch()
+    assert rig.masks() == batch.masked
+    batch.check_dispatch(rig)
+    rig.buffer.reset()
+
+
+@case(on_request=True)
+def masked_rank_that_wakes(rig):
+    """On the direct route, its late combine leaves the others' later one alone."""
+    for zero_copy in [False, True]:
+        early, later = rig.batch(1), rig.batch(2)
+        early.dispatch()
+        if rig.rank != rig.last:
+            rig.buffer.low_latency_update_mask_buffer(rig.last, True)
+            early.combine()
+            later.masked = [rig.last]
+            later.dispatch()
+            _, hook = later.combine(return_recv_hook=True)
+        rig.meet()
+        if rig.rank == rig.last:
+            with rig.impatient():
+                early.combine(zero_copy)
+        rig.meet()
+        if rig.rank != rig.last:
+            hook()
+            later.check(rig)
+            rig.finish()
+            rig.buffer.check()
+        rig.buffer.reset()
 
 
 @case(needs_gpu=True)

@@ -31,22 +31,22 @@ fn torchrun(
 }
 
 /// How many of the cases need neither a GPU nor to be named.
-const CASES: usize = 12;
+const CASES: usize = 15;
 
 #[test]
 fn python_package_agrees_with_pytorch_on_every_route() {
     let fabric = Fabric::new("");
     let some = "formats,edges,two_batches_in_flight,same_as_direct";
     let jobs = format!(
-        "direct:3 direct:3:two_silent_ranks proxy:3 mlx5:2:{some},silent_rank mixed:3:{some} tcp:2:formats \
-         proxy:3:stopped_rank,dead_rank"
+        "direct:3 direct:3:two_silent_ranks,masked_rank_that_wakes,crowded_gpu proxy:3 \
+         mlx5:2:{some},silent_rank mixed:3:{some} tcp:2:formats proxy:3:stopped_rank,dead_rank"
     );
     let output = torchrun(3, "tests/moe/cases.py", |launcher| {
         launcher.args(["--device", "cpu", "--rounds", "24"]).args(jobs.split(' '));
         launcher.envs(fabric.variables()).env("HALYARD_BACKENDS", "self,shm")
     });
     let passed = output.stdout.lines().filter(|line| line.starts_with("passed ")).count();
-    assert_eq!(passed, 2 * CASES + 13, "{output}");
+    assert_eq!(passed, 2 * CASES + 15, "{output}");
 }
 
 #[test]

@@ -5,9 +5,12 @@
 
 namespace halyard::moe {
 
-constexpr u32 MAX_RANKS = 1024, MAX_EXPERTS = 4096, MAX_TOP_K = 16, BANKS = 2;
+constexpr u32 MAX_RANKS = 1024, MAX_EXPERTS = 4096, MAX_TOKENS = 4096, MAX_TOP_K = 16, BANKS = 2;
 constexpr u32 CHANNELS_PER_SCALE = 128, CHANNELS_PER_VECTOR = 8;
-constexpr u32 CONTROL_THREADS = 512, PACK_THREADS = 256, BULK_THREADS = 128;
+constexpr u32 MAX_THREADS = 1024, MAX_WARPS = MAX_THREADS / 32;
+
+// More than the blocks of any grid.
+constexpr u64 PACKED_PER_ROUND = 1 << 12;
 
 enum Format : u32 { BF16, FP8, FP8_POWER_OF_TWO, FP8_UE8M0 };
 enum Operation : u32 { DISPATCH, COMBINE, BEGIN };
@@ -23,7 +26,7 @@ struct Fault {
 };
 
 struct Peer {
-    const char *mapped; // Its window, if this rank can load from it.
+    char *mapped;        // Its window, if this rank can load from it.
     u32 masked;          // 1, or one more than the cause if the host has yet to hear of it.
     u32 needs_copies;    // It cannot load from this rank's window.
     u64 released[BANKS]; // The latest combine that it knows this rank is done with.
@@ -31,13 +34,16 @@ struct Peer {
 
 // The start of the window. Only this rank's kernels use it.
 struct State {
+    u32 any_indirect; // First, where the host reads it: a rank and this one do not both map the other.
+    u32 any_needs_copies;
     u64 rounds[2][BANKS]; // How many dispatches and combines have been sent.
-    u64 packed[BANKS];    // The dispatches again, for the blocks that write tokens.
+    u64 packed[BANKS];    // The dispatches again, times PACKED_PER_ROUND, as blocks fill the mailbox.
+    u64 verdicts[BANKS];  // The same number, plus the clerk's `Verdict`.
     u64 received[BANKS];  // The latest combine.
     u64 claimed[BANKS];   // The latest combine that no rank needs any more.
-    u32 any_needs_copies;
-    u32 recording; // A lock on the fault.
-    u32 finished;  // The blocks of this dispatch that have filled their part of the mailbox.
+    u32 recording;        // A lock on the fault.
+    u32 finished;         // The blocks that have left a dispatch's rows to the last.
+    u32 taken, relayed;   // The tickets of this combine that couriers have begun, and finished.
     Peer peers[MAX_RANKS];
 };
 
@@ -76,7 +82,7 @@ struct Call {
     u64 mailbox, mailbox_bytes, returns, outputs;
     u64 argument; // For `begin`, the round to start from. For `mask`, the first rank and the end.
     u32 operation, bank, halves, fingerprint;
-    u32 max_tokens, hidden, experts, tokens, top_k, format;
+    u32 max_tokens, hidden, experts, local_experts, tokens, top_k, format;
     const char *input;
     const long *ids;
     const float *weights;
@@ -88,7 +94,6 @@ struct Call {
 
     HALYARD_INLINE u32 rank() const { return handle.rank; }
     HALYARD_INLINE u32 ranks() const { return handle.ranks; }
-    HALYARD_INLINE u32 local_experts() const { return experts / ranks(); }
     // The rows of one expert, and of all of this rank's.
     HALYARD_INLINE u32 capacity() const { return ranks() * max_tokens; }
     HALYARD_INLINE u32 rows() const { return experts * max_tokens; }
@@ -103,14 +108,16 @@ struct Call {
         return reinterpret_cast<T *>(static_cast<char *>(window.local) + offset);
     }
 
-    // What dispatch hands to combine: ranges, sources, the number of tickets, and the tickets.
+    // What dispatch hands to combine: ranges, sources, the number of tickets, the tickets in the order
+    // of their rows, and the same in the order of their tokens.
     HALYARD_INLINE u64 *ranges() const { return reinterpret_cast<u64 *>(routing); }
     HALYARD_INLINE u32 *sources() const { return reinterpret_cast<u32 *>(ranges() + experts); }
     HALYARD_INLINE u32 &ticket_count() const { return sources()[rows()]; }
     HALYARD_INLINE Ticket *tickets() const { return reinterpret_cast<Ticket *>(sources() + (rows() | 1) + 1); }
+    HALYARD_INLINE Ticket *tickets_by_token() const { return tickets() + rows(); }
 };
 
-static_assert(sizeof(Call) == 312 && sizeof(Fault) == 24 && sizeof(State) <= 64 << 10, "see src/layout.rs");
+static_assert(sizeof(Call) == 320 && sizeof(Fault) == 24 && sizeof(State) <= 64 << 10, "see src/layout.rs");
 
 // Keeps the first fault since the host last cleared one, and says whether that is this one.
 HALYARD_COLD bool report(const Call &call, u32 cause, u32 rank, u32 token = 0, long id = 0) {

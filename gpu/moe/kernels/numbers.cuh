@@ -58,11 +58,6 @@ struct Channels {
         MOE_UNROLLED for (u32 i = 0; i < CHANNELS_PER_VECTOR; i++) values[i] += other.values[i] * weight;
     }
 
-    HALYARD_INLINE float peak(float so_far) const {
-        MOE_UNROLLED for (float value : values) so_far = fmaxf(so_far, fabsf(value));
-        return so_far;
-    }
-
     HALYARD_INLINE Vector to_bf16() const {
         const auto pair = [&](u32 i) { return to_bf16_pair(values[i], values[i + 1]); };
         return {pair(0), pair(2), pair(4), pair(6)};
@@ -74,17 +69,30 @@ struct Channels {
     }
 };
 
-// The greatest size among the channels that share a scale with `own`, the vector `index` of `row`.
-// All of a warp call it, with consecutive vectors.
-HALYARD_INLINE float shared_peak([[maybe_unused]] const Vector *row, [[maybe_unused]] u32 index, const Channels &own) {
-    float peak = own.peak(LEAST_PEAK);
+// A team is the lanes that hold the channels of one scale.
+constexpr u32 TEAM = LANES < 8 ? LANES : 8, VECTORS_PER_LANE = VECTORS_PER_SCALE / TEAM;
+using LaneShare = Vector[VECTORS_PER_LANE];
+
+// The greater size of each half of two pairs.
+HALYARD_INLINE u32 larger_pair(u32 one, u32 other) {
 #ifdef __CUDACC__
-    MOE_UNROLLED for (u32 step = 1; step < VECTORS_PER_SCALE; step *= 2)
-        peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, step));
+    asm("{.reg .b32 a, b; abs.bf16x2 a, %0; abs.bf16x2 b, %1; max.bf16x2 %0, a, b;}" : "+r"(one) : "r"(other));
+    return one;
 #else
-    for (u32 step = 1; step < VECTORS_PER_SCALE; step++) peak = Channels::of(row[index ^ step]).peak(peak);
+    const auto larger = [](u32 a, u32 b) { return fmaxf(fabsf(bit_cast<float>(a)), fabsf(bit_cast<float>(b))); };
+    return to_bf16_pair(larger(one << 16, other << 16), larger(one & 0xffff0000, other & 0xffff0000));
 #endif
-    return peak;
+}
+
+// The greatest size among a team's channels. All of a warp call it.
+HALYARD_INLINE float team_peak(const LaneShare &own) {
+    u32 pair = 0;
+    MOE_UNROLLED for (const Vector &vector : own)
+        pair = larger_pair(pair, larger_pair(larger_pair(vector.x, vector.y), larger_pair(vector.z, vector.w)));
+#ifdef __CUDACC__
+    MOE_UNROLLED for (u32 step = 1; step < TEAM; step *= 2) pair = larger_pair(pair, __shfl_xor_sync(~0u, pair, step));
+#endif
+    return fmaxf(fmaxf(bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000)), LEAST_PEAK);
 }
 
 // Channels are multiplied by `factor` before the cast, and by `scale` to undo that.

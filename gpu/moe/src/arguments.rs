@@ -36,7 +36,7 @@ impl Shape {
     pub fn routing_bytes(self) -> Result<usize> {
         self.check(1)?;
         let (experts, rows) = (self.experts as usize, self.rows());
-        Ok(8 * experts + (4 * rows + 4).next_multiple_of(8) + 8 * rows)
+        Ok(8 * experts + (4 * rows + 4).next_multiple_of(8) + 16 * rows)
     }
 
     /// How many rows a rank's experts have together.
@@ -142,7 +142,7 @@ pub struct Combine {
     pub top_k: u32,
     reserved: u32,
     /// BF16 `[local][capacity][hidden]`, aligned to 16: the experts' outputs, row for row. It is
-    /// copied first, unless it is from [`Buffer::outputs`](crate::Buffer::outputs).
+    /// copied on the way, unless it is from [`Buffer::outputs`](crate::Buffer::outputs).
     pub input: *const c_void,
     /// The dispatch's ids, of which any may have become -1.
     pub ids: *const i64,

@@ -59,7 +59,7 @@ impl Buffer {
                 communicator.ranks()
             )));
         }
-        let processor = Processor::open(communicator.gpu())?;
+        let processor = Processor::open(&communicator)?;
         let record = Record::new(processor)?;
         let window = communicator.allocate(bytes, Placement::Gpu)?;
         let blank = Call::new(communicator.handle(), window, record.address());
@@ -236,6 +236,9 @@ impl Buffer {
         // SAFETY: the call has no pointer of a caller's.
         unsafe { self.processor.launch(Kernel::Begin, &call, null_mut()) }?;
         self.processor.synchronize()?;
+        // SAFETY: the window starts with that word of the kernels' state.
+        self.processor.all_direct =
+            unsafe { self.processor.read(call.window.local().cast()) }? == 0;
         self.check()
     }
 
@@ -252,7 +255,7 @@ impl Buffer {
         })?;
         let regions = Regions::divide(self.regions, self.blank.window.size(), shape, self.ranks())?;
         self.regions = Some(regions);
-        Ok(self.blank.placed(operation, bank, shape, regions))
+        Ok(self.blank.placed(operation, bank, shape, self.ranks(), regions))
     }
 
     fn hold(&mut self, call: Call) -> Pending {
@@ -275,6 +278,9 @@ impl Buffer {
         unsafe {
             if call.input != call.outputs_address() {
                 self.processor.launch(Kernel::Claim, &call, on)?;
+                if halves & RECEIVE != 0 && self.processor.all_direct {
+                    return self.processor.launch(Kernel::Relay, &call, on).map(|()| call);
+                }
                 self.processor.launch(Kernel::Stage, &call, on)?;
             }
             self.exchange(&call, on).map(|()| call)
@@ -284,17 +290,15 @@ impl Buffer {
     /// Meets the other ranks, and in a receive half takes what they have.
     unsafe fn exchange(&self, call: &Call, stream: Stream) -> Result<()> {
         let (meet, take) = match call.operation {
-            Operation::Dispatch => (Kernel::ExchangeTokens, Kernel::Gather),
-            _ => (Kernel::ExchangeOutputs, Kernel::Reduce),
+            Operation::Dispatch if self.processor.all_direct => (Kernel::ExchangeTokens, None),
+            Operation::Dispatch => (Kernel::ExchangeTokens, Some(Kernel::Gather)),
+            _ => (Kernel::ExchangeOutputs, Some(Kernel::Reduce)),
         };
+        let take = take.filter(|_| call.halves & RECEIVE != 0);
         // SAFETY: the caller's promise.
-        unsafe {
-            self.processor.launch(meet, call, stream)?;
-            if call.halves & RECEIVE != 0 {
-                self.processor.launch(take, call, stream)?;
-            }
-        }
-        Ok(())
+        let launch = |kernel| unsafe { self.processor.launch(kernel, call, stream) };
+        launch(meet)?;
+        take.map_or(Ok(()), launch)
     }
 }
 

@@ -87,7 +87,8 @@ unsafe impl Sync for Record {}
 
 impl Record {
     pub fn new(processor: Processor) -> Result<Self> {
-        let pin = processor.0.map(|module| HostMemory::new(module.context, size_of::<Fault>()));
+        let pin =
+            processor.module.map(|module| HostMemory::new(module.context, size_of::<Fault>()));
         let pinned = pin.transpose()?;
         let fault = pinned.as_ref().and_then(|memory| NonNull::new(memory.address().cast()));
         let blank = Fault { cause: 0, operation: Operation::Begin, rank: 0, token: 0, id: 0 };

@@ -4,11 +4,14 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
 use halyard::Result;
-use halyard_cuda::sys::{self, CUfunction};
+use halyard_cuda::sys::{
+    self, CUdevice_attribute as Property, CUfunction, CUfunction_attribute as Attribute,
+};
 use halyard_cuda::{Context, Gpu, cu};
+use halyard_device::Communicator;
 
 use crate::Stream;
-use crate::layout::{Call, SEND};
+use crate::layout::{Call, RECEIVE, SEND};
 
 macro_rules! kernels {
     ($($kernel:ident = $symbol:ident in $threads:literal,)*) => {
@@ -22,32 +25,53 @@ macro_rules! kernels {
     };
 }
 
-// With the threads of a block, as in `kernels/kernels.cu`.
+// With the threads of a block. One of 1024 fills an SM.
 kernels! {
     Begin = halyard_moe_begin_kernel in 512,
     Mask = halyard_moe_mask_kernel in 512,
     Unmask = halyard_moe_unmask_kernel in 512,
     ReadMasks = halyard_moe_read_masks_kernel in 512,
-    ExchangeTokens = halyard_moe_exchange_tokens_kernel in 256,
-    Gather = halyard_moe_gather_kernel in 128,
+    ExchangeTokens = halyard_moe_exchange_tokens_kernel in 1024,
+    Gather = halyard_moe_gather_kernel in 1024,
     Claim = halyard_moe_claim_kernel in 512,
-    Stage = halyard_moe_stage_kernel in 128,
-    ExchangeOutputs = halyard_moe_exchange_outputs_kernel in 512,
-    Reduce = halyard_moe_reduce_kernel in 128,
+    Relay = halyard_moe_relay_kernel in 1024,
+    Stage = halyard_moe_stage_kernel in 1024,
+    ExchangeOutputs = halyard_moe_exchange_outputs_kernel in 1024,
+    Reduce = halyard_moe_reduce_kernel in 1024,
+    ExchangeTokensDirect = halyard_moe_exchange_tokens_direct_kernel in 1024,
+    ClaimDirect = halyard_moe_claim_direct_kernel in 512,
+    ExchangeOutputsDirect = halyard_moe_exchange_outputs_direct_kernel in 1024,
 }
 
+/// Kernels that wait leave these to other work, such as the proxy's copies.
+const SPARE_SMS: u32 = 4;
+/// The shared memory of a courier from sm_90 on, as in `kernels/relay.cuh`.
+const COURIER_BYTES: i32 = 14 << 10;
+/// More of them leave rows waiting until the cache has let go of them.
+const MAX_COURIERS: i32 = 7;
+
 impl Kernel {
-    /// How many blocks suit the call. Any other number but zero would give the same result.
-    fn blocks(self, call: &Call) -> u32 {
-        let Call { shape, tokens, top_k, halves, .. } = *call;
+    /// Its shorter form, for ranks that all map each other.
+    fn direct(self) -> Self {
         match self {
-            // One block to meet the ranks, and a warp for each two pieces of 1792 channels.
-            Self::ExchangeTokens if halves & SEND != 0 => {
-                1 + (tokens * shape.hidden.div_ceil(1792)).div_ceil(16)
+            Self::ExchangeTokens => Self::ExchangeTokensDirect,
+            Self::Claim => Self::ClaimDirect,
+            Self::ExchangeOutputs => Self::ExchangeOutputsDirect,
+            other => other,
+        }
+    }
+
+    /// How many blocks suit the call, for a rank that may hold `sms` while it waits for others.
+    fn blocks(self, call: &Call, sms: u32) -> u32 {
+        let Call { shape, tokens, halves, .. } = *call;
+        match self {
+            Self::ExchangeTokensDirect if halves & RECEIVE != 0 => sms,
+            // One block meets the ranks, and the others pack the tokens.
+            Self::ExchangeTokens | Self::ExchangeTokensDirect if halves & SEND != 0 => {
+                sms.min(1 + (tokens * shape.hidden).div_ceil(8192))
             }
-            // A warp for each row when the load is even, and an eighth more. Only the GPU knows.
-            Self::Gather | Self::Stage => (shape.max_tokens * top_k).clamp(512, 8192) * 9 / 32,
-            Self::Reduce => tokens * shape.hidden.div_ceil(4096),
+            Self::Reduce if tokens == 0 => 0,
+            Self::Gather | Self::Relay | Self::Stage | Self::Reduce => sms,
             _ => 1,
         }
     }
@@ -62,8 +86,11 @@ static IMAGE: &Image<[u8]> = &Image(*include_bytes!(concat!(env!("OUT_DIR"), "/k
 pub struct Module {
     pub context: Context,
     functions: Vec<usize>,
+    sms: u32,
     /// Whether a kernel can start before the one ahead of it has ended.
     overlaps: bool,
+    /// The dynamic shared memory of [`Kernel::Relay`].
+    relay_bytes: u32,
 }
 
 impl Module {
@@ -93,10 +120,23 @@ impl Module {
         let functions: Vec<_> = ENTRIES.iter().map(find).collect::<Result<_>>()?;
         // It is the code's target that counts: a later GPU may be running an earlier one's PTX.
         let (mut target, first) = (0, functions[0] as CUfunction);
-        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION;
+        let attribute = Attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION;
         // SAFETY: it writes one integer.
         unsafe { cu!(cuFuncGetAttribute(&mut target, attribute, first)) }?;
-        let module = Box::leak(Box::new(Self { context, functions, overlaps: target >= 90 }));
+        let (overlaps, mut relay_bytes) = (target >= 90, 0);
+        if overlaps {
+            let room =
+                gpu.attribute(Property::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+            // The kernel's other shared memory is less than a courier's.
+            relay_bytes = (room / COURIER_BYTES - 1).min(MAX_COURIERS) * COURIER_BYTES;
+            let relay = functions[Kernel::Relay as usize] as CUfunction;
+            let limit = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: it takes no pointer but the kernel.
+            unsafe { cu!(cuFuncSetAttribute(relay, limit, relay_bytes)) }?;
+        }
+        let sms = gpu.attribute(Property::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) as u32;
+        let relay_bytes = relay_bytes as u32;
+        let module = Box::leak(Box::new(Self { context, functions, sms, overlaps, relay_bytes }));
         loaded.push(module);
         Ok(module)
     }
@@ -104,21 +144,35 @@ impl Module {
 
 /// What runs the kernels.
 #[derive(Clone, Copy)]
-pub struct Processor(pub Option<&'static Module>);
+pub struct Processor {
+    pub module: Option<&'static Module>,
+    /// This rank's share of its GPU.
+    sms: u32,
+    /// Whether this rank maps every other, and is mapped by it.
+    pub all_direct: bool,
+}
 
 impl Processor {
-    pub fn open(gpu: Option<usize>) -> Result<Self> {
-        gpu.map(Module::of).transpose().map(Self)
+    pub fn open(communicator: &Communicator) -> Result<Self> {
+        let module = communicator.gpu().map(Module::of).transpose()?;
+        let usable = module.map_or(0, |module| module.sms.saturating_sub(SPARE_SMS));
+        Ok(Self {
+            module,
+            sms: (usable / communicator.ranks_on_gpu() as u32).max(1),
+            all_direct: false,
+        })
     }
 
     /// # Safety
     /// The stream and the call's pointers are valid until the kernel ends.
     pub unsafe fn launch(self, kernel: Kernel, call: &Call, stream: Stream) -> Result<()> {
-        let (blocks, (_, on_cpu, threads)) = (kernel.blocks(call), ENTRIES[kernel as usize]);
+        let kernel = if self.all_direct { kernel.direct() } else { kernel };
+        let (blocks, (_, on_cpu, threads)) =
+            (kernel.blocks(call, self.sms), ENTRIES[kernel as usize]);
         if blocks == 0 {
             return Ok(());
         }
-        let Some(module) = self.0 else {
+        let Some(module) = self.module else {
             // SAFETY: the caller's promise.
             unsafe { on_cpu(call) };
             return Ok(());
@@ -135,7 +189,7 @@ impl Processor {
             blockDimX: threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: if matches!(kernel, Kernel::Relay) { module.relay_bytes } else { 0 },
             hStream: stream.cast(),
             attrs: &mut overlap,
             numAttrs: module.overlaps.into(),
@@ -147,9 +201,20 @@ impl Processor {
         unsafe { cu!(cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), null_mut())) }
     }
 
+    /// # Safety
+    /// The word is in this processor's memory, and no kernel is writing it.
+    pub unsafe fn read(self, word: *const u32) -> Result<u32> {
+        // SAFETY: the caller's promise.
+        let Some(module) = self.module else { return Ok(unsafe { word.read() }) };
+        let (_current, mut value) = (module.context.enter()?, 0u32);
+        // SAFETY: the caller's promise, and it writes four bytes.
+        unsafe { cu!(cuMemcpyDtoH_v2((&raw mut value).cast(), word as u64, 4)) }?;
+        Ok(value)
+    }
+
     /// Waits for every kernel of this process.
     pub fn synchronize(self) -> Result<()> {
-        let Some(module) = self.0 else { return Ok(()) };
+        let Some(module) = self.module else { return Ok(()) };
         let _current = module.context.enter()?;
         // SAFETY: it takes no argument.
         unsafe { cu!(cuCtxSynchronize()) }

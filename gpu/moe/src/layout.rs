@@ -14,8 +14,8 @@ pub const MAX_TOKENS: usize = 4096;
 pub const MAX_HIDDEN: usize = 65536;
 pub const MAX_TOP_K: usize = 16;
 pub const BANKS: usize = 2;
-/// Nine notices from each rank.
-pub const SIGNALS: usize = 9 * MAX_RANKS;
+/// Seven notices from each rank.
+pub const SIGNALS: usize = 7 * MAX_RANKS;
 pub const STATE_BYTES: usize = 64 << 10;
 const ALIGNMENT: usize = 256;
 
@@ -48,6 +48,7 @@ pub struct Call {
     pub halves: u32,
     pub fingerprint: u32,
     pub shape: Shape,
+    pub local_experts: u32,
     pub tokens: u32,
     pub top_k: u32,
     pub format: u32,
@@ -62,7 +63,7 @@ pub struct Call {
     pub routing: u64,
 }
 
-const _: () = assert!(size_of::<Call>() == 312);
+const _: () = assert!(size_of::<Call>() == 320);
 
 impl Call {
     pub fn new(handle: Handle, window: Window, fault: u64) -> Self {
@@ -71,7 +72,14 @@ impl Call {
     }
 
     /// For `operation` in `bank`, of a window that is divided into `regions`.
-    pub fn placed(self, operation: Operation, bank: usize, shape: Shape, regions: Regions) -> Self {
+    pub fn placed(
+        self,
+        operation: Operation,
+        bank: usize,
+        shape: Shape,
+        ranks: usize,
+        regions: Regions,
+    ) -> Self {
         let mailbox = STATE_BYTES + bank * regions.bank_bytes();
         let returns = mailbox + 2 * regions.mailbox;
         let facts = [shape.max_tokens, shape.hidden, shape.experts, regions.mailbox as u32];
@@ -85,6 +93,7 @@ impl Call {
             bank: bank as u32,
             fingerprint: facts.into_iter().fold(0, mix),
             shape,
+            local_experts: shape.experts / ranks as u32,
             ..self
         }
     }

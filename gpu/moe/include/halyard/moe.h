@@ -18,7 +18,7 @@ extern "C" {
 typedef struct halyard_moe_buffer_handle *halyard_moe_buffer;
 
 /* What all ranks agree on in a call. Below, `local` is experts / ranks, the experts of one rank, and
- * `capacity` is ranks * max_tokens, the rows of one expert. */
+ * `capacity` is ranks * max_tokens, the rows of one expert. It will never gain a field. */
 typedef struct halyard_moe_shape {
     uint32_t max_tokens; /* The most that any rank sends, up to 4096. */
     uint32_t hidden;     /* A multiple of 128, up to 65536. */
