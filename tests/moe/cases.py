@@ -328,9 +328,9 @@ def rank_that_packs_and_does_not_answer(rig):
     rig.buffer.reset()
 
 
-@case(on_request=True)
+@case()
 def masked_rank_that_wakes(rig):
-    """On the direct route, its late combine leaves the others' later one alone."""
+    """Its late combine leaves the others' later one alone."""
     for zero_copy in [False, True]:
         early, later = rig.batch(1), rig.batch(2)
         early.dispatch()

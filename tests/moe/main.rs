@@ -31,14 +31,14 @@ fn torchrun(
 }
 
 /// How many of the cases need neither a GPU nor to be named.
-const CASES: usize = 15;
+const CASES: usize = 16;
 
 #[test]
 fn python_package_agrees_with_pytorch_on_every_route() {
     let fabric = Fabric::new("");
     let some = "formats,edges,two_batches_in_flight,same_as_direct";
     let jobs = format!(
-        "direct:3 direct:3:two_silent_ranks,masked_rank_that_wakes,crowded_gpu proxy:3 \
+        "direct:3 direct:3:two_silent_ranks,crowded_gpu proxy:3 \
          mlx5:2:{some},silent_rank mixed:3:{some} tcp:2:formats proxy:3:stopped_rank,dead_rank"
     );
     let output = torchrun(3, "tests/moe/cases.py", |launcher| {
@@ -46,7 +46,7 @@ fn python_package_agrees_with_pytorch_on_every_route() {
         launcher.envs(fabric.variables()).env("HALYARD_BACKENDS", "self,shm")
     });
     let passed = output.stdout.lines().filter(|line| line.starts_with("passed ")).count();
-    assert_eq!(passed, 2 * CASES + 15, "{output}");
+    assert_eq!(passed, 2 * CASES + 14, "{output}");
 }
 
 #[test]

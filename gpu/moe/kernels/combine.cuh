@@ -12,7 +12,7 @@ namespace halyard::moe {
 // In place of a row's number: the row is among the returns.
 constexpr u32 DELIVERED = ~0u;
 
-// Offsets in the window of what other ranks send: for each choice, the number of its row, and a copy.
+// Offsets in the window of what mapped ranks send: for each choice, the number of its row, and a copy.
 struct Returns {
     const Call &call;
 
@@ -20,6 +20,17 @@ struct Returns {
     HALYARD_INLINE u64 row(u32 choice) const { return call.returns + choice * call.row_bytes(); }
     HALYARD_INLINE u64 number(u32 choice) const { return row(choices()) + choice * sizeof(Stamped); }
     HALYARD_INLINE bool holds(const void *at) const { return u64(at) - u64(call.own(row(0))) < number(0) - row(0); }
+};
+
+// The same for the other ranks, with a place for each expert and token. They cannot see that they are
+// masked, so a late one must write only where no other rank does.
+struct Parcels {
+    const Call &call;
+
+    HALYARD_INLINE u32 place(u32 expert, u32 token) const { return expert * call.max_tokens + token; }
+    HALYARD_INLINE u64 row(u32 place) const { return start() + place * call.row_bytes(); }
+    HALYARD_INLINE u64 number(u32 place) const { return row(call.rows()) + place * sizeof(Stamped); }
+    HALYARD_INLINE u64 start() const { return Returns{call}.number(Returns{call}.choices()); }
 };
 
 template <u32 Routes> HALYARD_INLINE void claim(const Call &call) {
@@ -42,11 +53,31 @@ template <class Visit> HALYARD_INLINE void for_each_ticket(const Call &call, u32
         if (const Ticket ticket = call.tickets()[at]; is_sound(call, ticket)) visit(ticket);
 }
 
+HALYARD_INLINE u32 expert_of(const Call &call, Ticket ticket) {
+    return call.rank() * call.local_experts + ticket.row / call.capacity();
+}
+
 // Tells a token's rank where a row is. The stamp stands for the expert too.
 template <u32 Routes> HALYARD_INLINE void announce(const Call &call, Ticket ticket, u64 round, u32 number) {
-    const u32 expert = call.rank() * call.local_experts + ticket.row / call.capacity();
-    const Stamped stamped = {number, call.stamp(round) + expert};
+    const Stamped stamped = {number, call.stamp(round) + expert_of(call, ticket)};
     Link<Routes>(call, ticket.rank).store(Returns{call}.number(ticket.choice.bits), bit_cast<u64>(stamped));
+}
+
+template <u32 Routes> HALYARD_INLINE void send_parcel(const Call &call, Ticket ticket, u64 round) {
+    const Link<Routes> link(call, ticket.rank);
+    const Parcels parcels = {call};
+    const u32 expert = expert_of(call, ticket), place = parcels.place(expert, ticket.choice.token());
+    link.copy(parcels.row(place), call.outputs + ticket.row * call.row_bytes(), call.row_bytes());
+    link.store(parcels.number(place), bit_cast<u64>(Stamped{DELIVERED, call.stamp(round) + expert}));
+}
+
+// The row that an unmapped rank has sent with this stamp, or null.
+HALYARD_INLINE const Vector *find_parcel(const Call &call, u32 expert, u32 token, u32 stamp) {
+    const Parcels parcels = {call};
+    const u32 place = parcels.place(expert, token);
+    if (load_relaxed(call.own<Stamped>(parcels.number(place)), Scope::System).stamp == stamp)
+        return call.own<Vector>(parcels.row(place));
+    return report(call, NOT_DISPATCHED, expert / call.local_experts, token, expert), nullptr;
 }
 
 // Between two halves the caller may reuse the input. Otherwise this rank's own rows need no copy.
@@ -65,17 +96,14 @@ HALYARD_INLINE void stage(const Call &call) {
 
 template <u32 Routes> HALYARD_INLINE void exchange_outputs(const Call &call) {
     const u64 round = call.round() + (call.halves & SEND);
-    const Returns returns = {call};
     if (call.halves & SEND) {
         // The caller's own claim may not be part of the graph that is being replayed.
         if (call.state().claimed[call.bank] != round - 1) claim<Routes>(call);
         for_each_ticket(call, thread(), threads(), [&](Ticket ticket) {
             const Link<Routes> link(call, ticket.rank);
             if (!link.is_listening()) return;
-            const u64 row = call.outputs + ticket.row * call.row_bytes();
-            const bool copies = link.needs_copies();
-            if (copies) link.copy(returns.row(ticket.choice.bits), row, call.row_bytes());
-            announce<Routes>(call, ticket, round, copies ? DELIVERED : ticket.row);
+            if (link.needs_copies()) send_parcel<Routes>(call, ticket, round);
+            else announce<Routes>(call, ticket, round, ticket.row);
         });
         sync_block();
         for_each_rank<Routes>(call, [&](auto link, u32) { link.notify(sent_notice(call), round), link.release(); });
@@ -112,11 +140,12 @@ template <bool Arriving> HALYARD_INLINE const Vector *find_output(const Call &ca
                           load_acquire(&call.state().received[call.bank], Scope::Gpu) != round)
         pause(), number = number_of(choice);
     if (link.is_masked()) return nullptr;
+    if (!Arriving && !mapped) return find_parcel(call, u32(id), token, stamp);
     // A token that names an expert twice went to it once, under either slot.
     HALYARD_ROLLED for (u32 other = 0; number.stamp != stamp && other < call.top_k; other++)
         number = number_of(choice = Choice::of(token, other).bits);
     if (number.stamp == stamp && number.value == DELIVERED) return call.own<Vector>(returns.row(choice));
-    if (number.stamp != stamp || number.value >= call.rows() || !mapped)
+    if (number.stamp != stamp || number.value >= call.rows())
         return report(call, NOT_DISPATCHED, rank, token, id), nullptr;
     const char *rows = stays_in_input(call, rank) ? call.input : mapped + call.outputs;
     return reinterpret_cast<const Vector *>(rows + number.value * call.row_bytes());

@@ -1,7 +1,7 @@
 //! What kernels are handed, and how the window is divided. `kernels/call.cuh` is their side.
 //!
 //! The window is the kernels' state, and then two banks, one for each batch in flight. A bank is two
-//! mailboxes, the returns and the outputs.
+//! mailboxes, the returns with the parcels, and the outputs.
 
 use halyard::{Error, ErrorKind, Result};
 use halyard_device::{Handle, Window};
@@ -117,7 +117,7 @@ impl Regions {
         let rolls = 2 * shape.experts as usize * (8 + 2 * tokens.next_multiple_of(4));
         Self {
             mailbox: (ranks * tokens * row + rolls).next_multiple_of(ALIGNMENT),
-            returns: (tokens * MAX_TOP_K * (row + 8)).next_multiple_of(ALIGNMENT),
+            returns: ((tokens * MAX_TOP_K + shape.rows()) * (row + 8)).next_multiple_of(ALIGNMENT),
             outputs: shape.rows() * row,
         }
     }
