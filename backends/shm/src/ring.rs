@@ -13,6 +13,8 @@ use crate::mailbox::{INLINE, Ring, Slot};
 
 /// The longest payload that a consumer fetches before it knows that it has come.
 pub const FEW_LINES: usize = 512;
+/// From this length, a consumer fetches the next slot before it copies.
+const LONG_COPY: usize = 4 << 10;
 /// How many slots ahead a producer takes their lines.
 const SLOTS_AHEAD: u32 = 8;
 
@@ -256,6 +258,10 @@ impl Consumer {
             Some(slot.body.get().cast::<u8>())
         } else {
             self.likely_length = if length <= FEW_LINES { whole_lines(length) } else { 0 };
+            if length >= LONG_COPY {
+                // Nothing overlaps a string copy, so a miss on the next slot would add to it.
+                cpu::prefetch(self.ring.slot(self.at.slot.wrapping_add(1)));
+            }
             // SAFETY: the slot is mapped. Volatile, so that the value checked is the value used.
             let start = unsafe { slot.body.get().cast::<u32>().read_volatile() };
             let (bytes, before_end) = self.ring.bytes(start);

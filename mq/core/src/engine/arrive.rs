@@ -129,10 +129,13 @@ impl State {
             return Flow::Continue;
         }
         let completions = self.completions.len();
-        if Frame::parse(header, payload)
-            .and_then(|frame| self.act_on(peer, frame, payload))
-            .is_none()
-        {
+        let acted = match Frame::parse(header, payload) {
+            // Apart, since each instruction between two pieces holds up the second's copy.
+            Some(Frame::More) => self.next_piece(peer, payload),
+            Some(Frame::Data { receive, offset }) => self.on_data(peer, receive, offset, payload),
+            frame => frame.and_then(|frame| self.act_on(peer, frame, payload)),
+        };
+        if acted.is_none() {
             let message = format_args!("it sent a malformed frame of kind {}", header.kind);
             self.fail(peer, Error::new(ErrorKind::Protocol, message));
         }

@@ -1,6 +1,6 @@
 //! A send's life, from the call to its completion.
 //!
-//! A short message with a clear way is one frame and needs no record. Any other takes its turn in
+//! An eager message that leaves whole by a clear way needs no record. Any other takes its turn in
 //! its link's queue, and is eager or offered according to the state of things when it leaves.
 
 use std::mem::MaybeUninit;
@@ -102,13 +102,28 @@ impl Engine {
         let buffer = self.state.gpu.settle(buffer)?;
         let envelope = Envelope::new(peer, tag, buffer.len());
         self.prepare_to_send(peer, envelope.length)?;
-        let (stage, number) = (Stage::Queued(mode), self.state.books.ages.number());
+        let sent = match buffer {
+            Buffer::Span(span) if mode == SendMode::Standard && on_gpu(&buffer).is_none() => {
+                // SAFETY: the poster keeps the span readable.
+                self.transmit_eager(peer, tag, unsafe { Payload::new(span.address(), span.len()) })
+            }
+            _ => 0,
+        };
+        let stage = match sent {
+            0 => Stage::Queued(mode),
+            _ if sent < envelope.length => Stage::Eager,
+            _ => {
+                self.state.links.of(peer).traffic.sent.count(sent);
+                return Ok(None);
+            }
+        };
+        let number = self.state.books.ages.number();
         let handle = self.start(Send {
             envelope,
             buffer,
             stage,
             number,
-            sent: 0,
+            sent,
             context: None,
             registration: None,
             copy: Vec::new(),

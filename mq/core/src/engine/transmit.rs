@@ -1,6 +1,6 @@
 //! Turns what a link holds into frames, as far as its backend has room.
 
-use halyard_hal::{Buffer, Outcome, Payload, Peer, Rights, SendMode};
+use halyard_hal::{Buffer, Outcome, Payload, Peer, Reach, Rights, SendMode, Tag};
 use halyard_select::Backends;
 
 use super::flow::Throttle;
@@ -30,6 +30,27 @@ pub struct Way<'a> {
 }
 
 impl Engine {
+    /// Puts out as much of an eager message as a clear way takes, and says how many bytes.
+    pub(super) fn transmit_eager(&mut self, peer: Peer, tag: Tag, payload: Payload<'_>) -> usize {
+        let (link, length) = (self.state.links.of(peer), payload.len());
+        let is_eager = |route: &Route| length <= route.reach.eager_limit.min(MAX_EAGER);
+        let Some(Route { lane, reach }) =
+            link.route.filter(|it| link.express_below > 0 && is_eager(it))
+        else {
+            return 0;
+        };
+        let (mut frame, mut sent, most) =
+            (Frame::Eager { tag, length }, 0, piece_length(reach, length));
+        while sent < length {
+            let piece = payload.skip(sent).take(most);
+            if !self.backends.send(lane, peer, frame.header(), piece) {
+                break;
+            }
+            (frame, sent) = (Frame::More, sent + piece.len());
+        }
+        sent
+    }
+
     /// Says whether any frame left.
     pub(super) fn transmit_backlog(&mut self) -> bool {
         let (mut any, mut at) = (false, 0);
@@ -119,6 +140,18 @@ impl Engine {
     }
 }
 
+/// How many of `length` bytes go in a frame: a share, so that the receiver copies one piece while
+/// we copy the next.
+#[inline]
+fn piece_length(reach: Reach, length: usize) -> usize {
+    let share = match length.div_ceil(1 << 10) {
+        ..=16 => length / 2,
+        17..=64 => length / 4,
+        _ => length / 8,
+    };
+    share.next_multiple_of(reach.min_piece).clamp(reach.min_piece, reach.max_payload)
+}
+
 impl Way<'_> {
     pub fn count(&mut self, sent: bool) -> Result<(), Stop> {
         self.frames += u32::from(sent);
@@ -199,10 +232,7 @@ impl Way<'_> {
     /// Sends `frame` with the next of the send's first `end` bytes.
     fn send_piece(&mut self, frame: Frame, send: &mut Send, end: usize) -> Result<(), Stop> {
         let Route { lane, reach } = self.route;
-        // In a few pieces, so that the receiver copies one while we copy the next.
-        let share = if end <= 4 * reach.min_piece { end / 2 } else { end / 4 };
-        let piece =
-            share.next_multiple_of(reach.min_piece).clamp(reach.min_piece, reach.max_payload);
+        let piece = piece_length(reach, end);
         let mut length = piece.min(end - send.sent);
         let sent = match &mut send.buffer {
             Buffer::Span(span) => {
