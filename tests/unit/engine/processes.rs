@@ -1,9 +1,12 @@
 //! What takes separate processes: refusals, deaths, floods, huge messages, and the use of cores.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::{fs, thread};
 
-use halyard::{Deadline, ErrorKind, Selector};
+use halyard::{Address, Deadline, ErrorKind, Selector};
 use halyard_tests::{Output, Run, Running, again, refuse, role};
 use nix::sys::resource::{Usage, UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
@@ -72,11 +75,21 @@ fn refuse_cross_memory_attach() {
     refuse(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
 }
 
-/// Sends three messages of 4 MiB, each with a pause in which the receiver will try to read it.
+/// Where the sender of [`send_slowly`] hears that it may go on, since its endpoint must stay idle.
+fn pause_address(sender: Address) -> SocketAddr {
+    let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(sender.to_bytes());
+    SocketAddr::from_abstract_name(format!("halyard-test-{digest:x}")).unwrap()
+}
+
+/// Sends three messages of 4 MiB. After each offer it makes no calls until the receiver has tried to
+/// read the message.
 fn send_slowly(end: End) {
+    let pause = UnixDatagram::bind_addr(&pause_address(end.endpoint.address())).unwrap();
+    pause.set_read_timeout(Some(DEADLINE)).unwrap();
+    end.endpoint.connect(end.peer, DEADLINE).unwrap();
     for seed in 0..3 {
         let send = end.endpoint.start_send(end.peer, 0, pattern(seed, 4 << 20)).unwrap();
-        end.endpoint.receive(Selector::tag(1), &mut [], DEADLINE).unwrap();
+        pause.recv(&mut [0]).unwrap();
         assert!(matches!(end.endpoint.wait(send, DEADLINE).unwrap().outcome, Outcome::Done));
     }
 }
@@ -89,7 +102,8 @@ fn receive_with_refusal_from(end: End, first_refused: usize) {
         end.endpoint.probe(Selector::tag(0), DEADLINE).unwrap();
         let receive = end.endpoint.start_receive(Selector::tag(0), vec![0; 4 << 20]).unwrap();
         let early = end.endpoint.wait(receive, Duration::from_millis(200)).ok();
-        end.endpoint.send(end.peer, 1, &[]).unwrap();
+        let pause = pause_address(end.endpoint.address_of(end.peer).unwrap());
+        UnixDatagram::unbound().unwrap().send_to_addr(&[0], &pause).unwrap();
         let done = early.unwrap_or_else(|| end.endpoint.wait(receive, DEADLINE).unwrap());
         assert_holds(&done, &pattern(seed, 4 << 20));
     }
