@@ -17,6 +17,7 @@
 mod address;
 mod endpoint;
 mod engine;
+mod file;
 mod growth;
 mod list;
 mod matcher;

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::process;
 use std::sync::{LazyLock, Mutex, PoisonError};
-use std::{fs, process};
 
 use serde_json::{Value, json};
+
+use crate::file;
 
 /// Counters by dotted name, such as `backends.shm.messages_sent`.
 #[derive(Clone, Debug, Default)]
@@ -55,10 +57,36 @@ impl Statistics {
         let name =
             format!("{}-{}-{:08x}.json", halyard_config::log::host(), process::id(), *SALT as u32);
         let path = directory.join(name);
-        if let Err(cause) =
-            fs::create_dir_all(directory).and_then(|()| fs::write(&path, sums.to_json()))
-        {
+        if let Err(cause) = file::publish(&path, &sums.to_json()) {
             halyard_config::warn!("HALYARD_STATS: cannot write {}: {cause}", path.display());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs, thread};
+
+    use super::*;
+
+    #[test]
+    fn file_is_whole_at_every_moment_that_its_writer_could_die() {
+        let directory = env::temp_dir().join(format!("halyard-statistics-{}", process::id()));
+        let mut counters = Statistics::default();
+        counters.add("test.records", 1);
+        counters.record(&directory);
+        let path = fs::read_dir(&directory).unwrap().next().unwrap().unwrap().path();
+        let records = || {
+            let parsed: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+            parsed["test"]["records"].as_u64().unwrap()
+        };
+        thread::scope(|scope| {
+            let writer = scope.spawn(|| (1..500).for_each(|_| counters.record(&directory)));
+            while !writer.is_finished() {
+                records();
+            }
+        });
+        assert_eq!((records(), fs::read_dir(&directory).unwrap().count()), (500, 1));
+        fs::remove_dir_all(&directory).unwrap();
     }
 }

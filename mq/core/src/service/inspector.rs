@@ -19,6 +19,7 @@ use nix::sys::socket::{MsgFlags, send};
 
 use super::Shared;
 use super::survey::{Survey, report};
+use crate::file;
 
 /// How long the engine has to answer.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -185,13 +186,8 @@ struct Watch {
 impl Watch {
     fn write(&mut self, text: &str) {
         self.written = Some(Instant::now());
-        let (draft, limit) = (self.file.with_extension("new"), self.limit);
-        let directory = self.file.parent().unwrap_or(&self.file);
-        let written = fs::create_dir_all(directory)
-            .and_then(|()| fs::write(&draft, text))
-            .and_then(|()| fs::rename(&draft, &self.file));
-        let directory = directory.display();
-        match written {
+        let (directory, limit) = (self.file.parent().unwrap_or(&self.file).display(), self.limit);
+        match file::publish(&self.file, text) {
             Ok(()) => {
                 warn_once!("stalled for {limit:?}; see why with: halyard inspect {directory}")
             }
