@@ -150,7 +150,9 @@ fn ordinary_user_runs_a_job_and_a_limit_on_its_threads_is_named() {
     let home = Scratch::new();
     fs::set_permissions(&*home, fs::Permissions::from_mode(0o777)).unwrap();
     for file in [&staged("bin/halyard"), &staged("lib/libhalyard.so.0"), &*ALL_TO_ALL] {
-        fs::copy(file, home.join(file.file_name().unwrap())).unwrap();
+        let copy = home.join(file.file_name().unwrap());
+        fs::copy(file, &copy).unwrap();
+        fs::set_permissions(copy, fs::Permissions::from_mode(0o755)).unwrap();
     }
     let run = |script: &str| {
         let mut command = Command::new("bash");

@@ -97,12 +97,15 @@ fn slot_cannot_pass_for_the_endpoint_itself_or_for_a_tcp_peer() {
 fn junk_in_a_tcp_stream_fails_its_sender_alone() {
     alone(|| {
         let (receiver, mut random) = (open("tcp", &[]), Random(0));
-        let (bystander, port) = (open("tcp", &[]), receiver.address().listeners().next().unwrap());
+        // A dial goes on to the next of these if the first is slow to answer.
+        let (bystander, ports) = (open("tcp", &[]), Vec::from_iter(receiver.address().listeners()));
         let calls = || {
             // SAFETY: the streams are never dropped, and a number that is no socket gives an error.
             let streams =
                 (3..256).map(|it| (it, ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(it) })));
-            streams.filter(|(_, it)| it.peer_addr().is_ok_and(|it| it == port)).collect::<Vec<_>>()
+            streams
+                .filter(|(_, it)| it.peer_addr().is_ok_and(|it| ports.contains(&it)))
+                .collect::<Vec<_>>()
         };
         pass(&bystander, &receiver, 8);
         let innocent = calls()[0].0;

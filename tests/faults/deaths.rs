@@ -65,8 +65,11 @@ fn survive_rounds(backend: &'static str, seeds: Range<u64>) {
         }
         assert!(interrupted > BATCH as usize, "only {interrupted} operations were cut short");
         assert_eq!(endpoints[1].backend_of(first).unwrap(), backend);
-        let growth = before.unwrap().growth(1);
-        assert!(growth.descriptors <= 8 && growth.heap < 16 << 20, "{growth}");
+        let before = before.unwrap();
+        // The service threads close their ends of the last victim's connections in their own time.
+        until("descriptors to close", || before.growth(1).descriptors <= 8);
+        let growth = before.growth(1);
+        assert!(growth.heap < 16 << 20, "{growth}");
         // Closing would wait for the sends that are still unmatched.
         for (talker, endpoint) in talkers.iter().zip(&endpoints) {
             talker.conversations.values().for_each(|it| endpoint.remove_peer(it.peer).unwrap());

@@ -24,10 +24,19 @@ fn inspect(targets: &[impl AsRef<OsStr>]) -> Output {
     halyard().arg("inspect").args(targets).run()
 }
 
+/// Waits for an answer that holds all of `parts`. On a busy machine, a process may stall elsewhere
+/// on the way to its hang, and an engine may miss the second in which it is to answer.
 #[track_caller]
-fn assert_says(output: Output, parts: &[&str]) {
-    let output = output.succeeded();
-    parts.iter().for_each(|part| assert!(output.stdout.contains(part), "no {part:?} in {output}"));
+fn await_answer(targets: &[impl AsRef<OsStr>], parts: &[&str]) -> String {
+    let start = Instant::now();
+    loop {
+        let output = inspect(targets);
+        let Some(missing) = parts.iter().find(|part| !output.stdout.contains(*part)) else {
+            return output.succeeded().stdout;
+        };
+        assert!(start.elapsed() < DEADLINE, "no {missing:?} in {output}");
+        thread::sleep(Duration::from_millis(100));
+    }
 }
 
 fn reports_in(directory: &Path) -> usize {
@@ -44,15 +53,10 @@ fn find_the_deadlock(mpi: Mpi, details: &[&str]) {
         job.wait_for_line(&format!("rank {rank} is")).rsplit(' ').next().unwrap().to_owned()
     });
     let circle = "These wait in a circle: rank 0 -> rank 1 -> rank 2 -> rank 0\n";
-    // On a busy machine, a rank may stall for a while before it comes to the deadlock.
-    let stalls = [directory.join("halyard-stalls")];
-    until("the reports", || {
-        let says =
-            |output: Output| details.iter().chain([&circle]).all(|it| output.stdout.contains(it));
-        thread::sleep(Duration::from_millis(100));
-        reports_in(&stalls[0]) == 3 && says(inspect(&stalls))
-    });
-    assert_says(inspect(&processes), &[details, &[circle]].concat());
+    let (stalls, parts) = (directory.join("halyard-stalls"), [details, &[circle]].concat());
+    await_answer(&[&stalls], &parts);
+    until("a report of each rank", || reports_in(&stalls) == 3);
+    await_answer(&processes, &parts);
 }
 
 #[test]
@@ -84,11 +88,8 @@ fn pe_in_a_barrier_is_reported_with_the_pe_that_it_waits_for() {
     let mut command = halyard();
     command.args(["run", "-n", "2"]).arg(program).env("HALYARD_STALL_DIR", &*stalls);
     let _job = command.env("HALYARD_STALL_REPORT", "100ms").start();
-    until("a report", || {
-        reports_in(&stalls) > 0 && inspect(&[&*stalls]).stdout.contains("barrier_all")
-    });
-    assert_says(
-        inspect(&[&*stalls]),
+    await_answer(
+        &[&*stalls],
         &["rank 0, pid", "wait for peer 1, shmem_barrier_all", "Look at peer 1"],
     );
 }
@@ -104,6 +105,8 @@ fn sleeping_process_tells_ages_and_held_senders_with_no_setting() {
             (receiver.progress(), receiver.statistics().get("flow.senders_held") > 0).1
         });
         let first = receiver.start_receive(Selector::tag(0xa).from(own), Vec::new()).unwrap();
+        // An age counts from the engine's next look at the clock, which it takes before a sleep.
+        while !receiver.arm() {}
         receiver.wait(first, Duration::from_secs(2)).unwrap_err();
         receiver.start_receive(Selector::tag(0xb).from(own), Vec::new()).unwrap();
         println!("asleep");
@@ -114,9 +117,9 @@ fn sleeping_process_tells_ages_and_held_senders_with_no_setting() {
     let process = child.pid().to_string();
     let parts =
         ["must keep its messages", "tag 0x107, 0 bytes", "more like it", "makes no Halyard calls"];
-    assert_says(inspect(&[&process]), &parts);
+    await_answer(&[&process], &parts);
     let reports: Vec<Value> =
-        serde_json::from_str(&inspect(&["--json", &process]).succeeded().stdout).unwrap();
+        serde_json::from_str(&await_answer(&["--json", &process], &["tag 0xb"])).unwrap();
     let pending = &reports.iter().find(|report| report["answered"] == true).unwrap()["pending"];
     assert_eq!((&pending[0]["what"], &pending[1]["what"]), (&"tag 0xa".into(), &"tag 0xb".into()));
     let [first, second] = [0, 1].map(|at| pending[at]["age"].as_f64().unwrap());
