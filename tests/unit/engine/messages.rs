@@ -175,10 +175,11 @@ fn send_cancelled_against_a_racing_receive_is_cancelled_or_delivered() {
 #[test]
 fn inject_says_full_while_sends_queue() {
     Pair::each(|pair| {
-        let accepted = (0..100_000)
+        // More than the socket buffers of a machine that is tuned for a fast network hold.
+        let accepted = (0..2_000_000)
             .take_while(|&n| pair.sender.inject(pair.to, n, &[1; 100]).unwrap())
             .count();
-        assert!((1..100_000).contains(&accepted));
+        assert!((1..2_000_000).contains(&accepted));
         pair.sender.start_send(pair.to, accepted as u64, vec![1; 100]).unwrap();
         for n in 0..=accepted as u64 {
             let done =

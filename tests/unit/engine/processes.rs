@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::mpsc;
 use std::{fs, thread};
 
 use halyard::{Address, Deadline, ErrorKind, Selector};
-use halyard_tests::{Output, Run, Running, again, refuse, role};
-use nix::sys::resource::{Usage, UsageWho, getrusage};
+use halyard_tests::{Output, Run, Running, again, refuse, role, skip};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
+use nix::unistd::Pid;
 
 use super::*;
 
@@ -62,12 +64,19 @@ fn two_processes(changes: Changes, parent: fn(End), child: fn(End)) -> Option<Ou
     Some(output)
 }
 
-fn usage() -> Usage {
-    getrusage(UsageWho::RUSAGE_SELF).unwrap()
+/// The number that follows `name` in a file of `/proc`.
+fn figure(file: &str, name: &str) -> usize {
+    let text = fs::read_to_string(file).unwrap();
+    text.split_once(name).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// The most memory that this program has held. `getrusage` would count its parent's too.
+fn peak_kibibytes() -> usize {
+    figure("/proc/self/status", "VmHWM:")
 }
 
 fn processor_time() -> Duration {
-    let usage = usage();
+    let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
     Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64)
 }
 
@@ -101,7 +110,12 @@ fn receive_with_refusal_from(end: End, first_refused: usize) {
         }
         end.endpoint.probe(Selector::tag(0), DEADLINE).unwrap();
         let receive = end.endpoint.start_receive(Selector::tag(0), vec![0; 4 << 20]).unwrap();
-        let early = end.endpoint.wait(receive, Duration::from_millis(200)).ok();
+        let refusals = || end.endpoint.statistics().get("rendezvous.reads_refused");
+        let (start, mut early) = (Instant::now(), None);
+        while early.is_none() && refusals() == 0 {
+            assert!(start.elapsed() < DEADLINE, "it never tried to read");
+            early = end.endpoint.test(receive).unwrap();
+        }
         let pause = pause_address(end.endpoint.address_of(end.peer).unwrap());
         UnixDatagram::unbound().unwrap().send_to_addr(&[0], &pause).unwrap();
         let done = early.unwrap_or_else(|| end.endpoint.wait(receive, DEADLINE).unwrap());
@@ -132,6 +146,20 @@ fn long_messages_arrive_after_cross_memory_attach_is_withdrawn() {
     assert_one_notice(two_processes(&[], send_slowly, |end| receive_with_refusal_from(end, 1)));
 }
 
+/// Halyard's files in `/dev/shm`, and the System V segments that `processes` have made. The rest
+/// belongs to whatever else the machine runs.
+fn named_memory(processes: &[Pid]) -> BTreeSet<String> {
+    let files = fs::read_dir("/dev/shm").into_iter().flatten().flatten();
+    let names = files.map(|file| file.file_name().to_string_lossy().into_owned());
+    let table = fs::read_to_string("/proc/sysvipc/shm").unwrap_or_default();
+    let segments = table.lines().filter_map(|line| {
+        let fields = Vec::from_iter(line.split_whitespace());
+        let (id, maker) = (fields[1], Pid::from_raw(fields[4].parse().ok()?));
+        processes.contains(&maker).then(|| format!("segment {id}"))
+    });
+    names.filter(|name| name.contains("halyard")).chain(segments).collect()
+}
+
 #[test]
 fn killed_peers_fail_their_operations_and_leave_nothing_behind() {
     if let Some(address) = role() {
@@ -142,23 +170,19 @@ fn killed_peers_fail_their_operations_and_leave_nothing_behind() {
         }
     }
     in_time(|| {
-        let named = || {
-            let files = fs::read_dir("/dev/shm")
-                .into_iter()
-                .flatten()
-                .map(|file| file.unwrap().file_name());
-            let ours = files.filter(|name| name.to_string_lossy().contains("halyard"));
-            (ours.collect::<BTreeSet<_>>(), fs::read_to_string("/proc/sysvipc/shm").ok())
-        };
-        let (before, endpoint) = (named(), builder(&[("SHM_RINGS", "1")]).open().unwrap());
+        let mut processes = vec![Pid::this()];
+        let before = named_memory(&processes);
+        let endpoint = builder(&[("SHM_RINGS", "1")]).open().unwrap();
         let (expected, mut bytes) = (pattern(0, 1 << 20), vec![0; 1 << 20]);
         for round in 0..24 {
             // One dies while it starts, or connects.
             let starting = again(builder(&[]).open().unwrap().address()).start();
             thread::sleep(Duration::from_micros(round * 500));
+            processes.push(starting.pid());
             drop(starting);
 
             let (child, peer) = start_child(&endpoint);
+            processes.push(child.pid());
             let maps = fs::read_to_string(format!("/proc/{}/maps", child.pid())).unwrap();
             let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
             assert!(
@@ -180,7 +204,8 @@ fn killed_peers_fail_their_operations_and_leave_nothing_behind() {
             }
             endpoint.remove_peer(peer).unwrap();
         }
-        assert_eq!(named(), before);
+        let after = named_memory(&processes);
+        assert!(after.is_subset(&before), "{after:?}");
     });
 }
 
@@ -230,8 +255,17 @@ fn hold_back_a_flood<const COUNT: u64>(changes: Changes) {
         if n < 200_000 { 1000 } else { 8 }
     }
     let flood = |end: End| {
-        let bytes = [0; 1000];
+        let (bytes, (echo, echoes)) = ([0; 1000], mpsc::channel());
+        end.endpoint.on_active(0, move |_, _| echo.send(()).unwrap());
         for n in 0..COUNT {
+            // While the receiver has no core, sockets can take in all of the flood. No budget covers
+            // what is under way, so an echo, which passes any hold, keeps that within bounds.
+            if n % 10_000 == 0 {
+                end.endpoint.send_active(end.peer, 0, &[]).unwrap();
+                while echoes.try_recv().is_err() {
+                    end.endpoint.progress();
+                }
+            }
             while !end.endpoint.inject(end.peer, n, &bytes[..length(n)]).unwrap() {
                 end.endpoint.progress();
             }
@@ -239,7 +273,8 @@ fn hold_back_a_flood<const COUNT: u64>(changes: Changes) {
         end.endpoint.flush(DEADLINE).unwrap();
     };
     let absorb = |end: End| {
-        let before = usage().max_rss();
+        end.endpoint.on_active(0, |this, call| this.send_active(call.source, 0, &[]).unwrap());
+        let before = peak_kibibytes();
         let count = |name| end.endpoint.statistics().get(name);
         while count("flow.senders_held") == 0 {
             end.endpoint.wait_any(&mut Vec::new(), Duration::from_millis(10));
@@ -250,10 +285,16 @@ fn hold_back_a_flood<const COUNT: u64>(changes: Changes) {
             let message = end.endpoint.receive(Selector::ANY, &mut [0; 1000], DEADLINE).unwrap();
             assert_eq!((message.tag, message.length), (n.into(), length(n)));
         }
-        let grown = usage().max_rss() - before;
+        let grown = peak_kibibytes() - before;
         assert!(grown <= 128 << 10, "it took {grown} KiB");
     };
     two_processes(changes, flood, absorb);
+}
+
+/// The bytes that the machine has available, or the container's limit if that is less.
+fn spare_memory() -> usize {
+    let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
+    (figure("/proc/meminfo", "MemAvailable:") << 10).min(limit.trim().parse().unwrap_or(usize::MAX))
 }
 
 #[test]
@@ -264,13 +305,21 @@ fn messages_go_past_2_and_4_gib() {
         let offsets = (0..length).step_by(1_000_003).chain(HUGE.map(|length| length - 1));
         offsets.filter(move |&at| at < length).map(|at| (at, (at % 255) as u8 + 1))
     }
+    if spare_memory() < 5 << 30 {
+        skip!("it needs 5 GiB of memory");
+    }
     in_time(|| {
         let (mut outgoing, mut incoming) = (vec![0u8; HUGE[2]], vec![0u8; HUGE[2]]);
-        marks(HUGE[2]).for_each(|(at, mark)| outgoing[at] = mark);
+        let advise = |bytes: &mut [u8], advice| {
+            let pages = bytes.as_mut_ptr().map_addr(|address| address.next_multiple_of(2 << 20));
+            // SAFETY: the advice changes no byte.
+            unsafe { libc::madvise(pages.cast(), bytes.len() - (4 << 20), advice) };
+        };
+        // Where huge pages are the default, the marks would otherwise take another 4 GiB.
+        advise(&mut outgoing, libc::MADV_NOHUGEPAGE);
         // A million page faults would take longer than all the copying.
-        let pages = incoming.as_mut_ptr().map_addr(|address| address.next_multiple_of(2 << 20));
-        // SAFETY: the advice changes no byte.
-        unsafe { libc::madvise(pages.cast(), HUGE[2] - (4 << 20), libc::MADV_HUGEPAGE) };
+        advise(&mut incoming, libc::MADV_HUGEPAGE);
+        marks(HUGE[2]).for_each(|(at, mark)| outgoing[at] = mark);
         let mut check = |receiver: &Endpoint, length| {
             assert_eq!(
                 receiver.receive(Selector::ANY, &mut incoming, DEADLINE).unwrap().length,
