@@ -17,7 +17,7 @@ fn assert_reached_memory(stats: &Stats, operations: u64) {
 
 fn mpi4py_passes(mpi: Mpi, exclusions: &[&str]) {
     let arguments = Vec::from_iter(exclusions.iter().flat_map(|pattern| ["-x", pattern]));
-    let stats = mpi4py(job(mpi), &arguments, 2064).stats;
+    let stats = mpi4py(job(mpi), &arguments, 2023).stats;
     stats.assert_carried("shm", 100_000);
     assert_reached_memory(&stats, 1000);
 }
@@ -66,7 +66,7 @@ fn passes(mpi: Mpi, source: &str, arguments: &[&str], settings: &[(&str, &str)])
     let job = settings.iter().fold(job, |job, (name, value)| job.env(name, value));
     let report = job.run(mpi.compile(source), arguments).succeeded();
     let output = report.output;
-    assert!(output.stdout == "passed\n" && !output.stderr.contains("halyard"), "{output}");
+    assert!(output.stdout == "passed\n" && !output.complaints().contains("halyard"), "{output}");
     report.stats
 }
 
@@ -97,7 +97,7 @@ const WINDOWS: &str = "tests/mpi/clients/windows.c";
 fn one_sided_calls_are_the_providers(mpi: Mpi) {
     require!(mpi);
     assert_reached_memory(&passes(mpi, WINDOWS, &["unattended"], &[]), 6);
-    let stats = passes(mpi, WINDOWS, &["unattended"], &[("HALYARD_BACKENDS", "self,tcp")]);
+    let stats = passes(mpi, WINDOWS, &["unattended"], &crate::OVER_TCP);
     stats.assert_carried("tcp", 20);
     assert_reached_memory(&stats, 6);
 }

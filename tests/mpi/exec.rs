@@ -27,7 +27,7 @@ fn exec_and_env_reach(mpi: Mpi, through: &str) {
     let variables = halyard().arg("env").arg("--mpi").arg(mpi.tool("mpiexec")).run().succeeded();
     let script = variables.stdout + "exec \"$@\"";
     let output = tour_behind(Command::new("sh").args(["-c", &script, "sh"]), mpi);
-    assert!(!output.stderr.contains("halyard"), "a healthy run prints nothing: {output}");
+    assert!(!output.complaints().contains("halyard"), "a healthy run prints nothing: {output}");
 }
 
 #[test]

@@ -11,6 +11,10 @@ use std::process::Command;
 
 use halyard_tests::Run;
 
+/// Settings under which local ranks talk by TCP, whatever interfaces and firewall the machine has.
+const OVER_TCP: [(&str, &str); 2] =
+    [("HALYARD_BACKENDS", "self,tcp"), ("HALYARD_TCP_INTERFACES", "lo")];
+
 /// What a shared library exports, one name to a line.
 fn exported_symbols(library: &Path) -> String {
     let mut list = Command::new("nm");

@@ -22,7 +22,10 @@ fn program(name: &str) -> PathBuf {
 #[track_caller]
 fn assert_passed(report: Report, messages: u64) {
     let Report { output, stats } = report.succeeded();
-    assert!(output.stdout.contains("passed") && !output.stderr.contains("halyard"), "{output}");
+    assert!(
+        output.stdout.contains("passed") && !output.complaints().contains("halyard"),
+        "{output}"
+    );
     stats.assert_carried("shm", messages);
 }
 
@@ -84,5 +87,5 @@ fn hpcc_passes() {
 fn mpi4py_suite_passes() {
     require!(MPI);
     // Open MPI's launcher hangs now and then among that module's hundred spawns, on ob1 too.
-    mpi4py(job(2), &["-e", "test_spawn"], 2000).stats.assert_carried("shm", 50_000);
+    mpi4py(job(2), &["-e", "test_spawn"], 1950).stats.assert_carried("shm", 50_000);
 }

@@ -43,7 +43,7 @@ fn calls_behave_without_cross_memory_attach() {
 
 #[test]
 fn calls_behave_over_tcp() {
-    pass(&GROUPS[1..3], None, &[("HALYARD_BACKENDS", "self,tcp")]).assert_carried("tcp", 100);
+    pass(&GROUPS[1..3], None, &crate::OVER_TCP).assert_carried("tcp", 100);
 }
 
 #[test]

@@ -60,7 +60,10 @@ impl Cluster {
         let output = self.hosts[0].enter(|| command.run()).succeeded();
         assert!(stats.exists(), "no rank left its counters: {output}");
         let stats = Stats::read(&stats);
-        assert!(!output.stderr.contains("halyard "), "a healthy run prints nothing: {output}");
+        assert!(
+            !output.complaints().contains("halyard "),
+            "a healthy run prints nothing: {output}"
+        );
         Report { output, stats }
     }
 }

@@ -62,7 +62,7 @@ fn mpi4py_suite_passes_on_open_mpi() {
     let exclusions = ["-x", "*Bottom*", "-x", "*.testTestSomeRecv"];
     // Open MPI's launcher hangs now and then among that module's hundred spawns, on ob1 too.
     let arguments = [&exclusions[..], &["-e", "test_spawn"]].concat();
-    mpi4py(OpenMpi4.job(Via::Psm2, 2), &arguments, 2000).stats.assert_carried("shm", 50_000);
+    mpi4py(OpenMpi4.job(Via::Psm2, 2), &arguments, 1950).stats.assert_carried("shm", 50_000);
 }
 
 #[test]

@@ -102,7 +102,10 @@ impl Job {
             Reach::Unmapped => pes == 1 || operations(stats, "served") > 0,
             Reach::Tcp => operations(stats, "served") > 0 && operations(stats, "cross_memory") == 0,
         };
-        assert!(as_asked && !output.stderr.contains("halyard warn"), "{stats:?} from {output}");
+        assert!(
+            as_asked && !output.complaints().contains("halyard warn"),
+            "{stats:?} from {output}"
+        );
         report
     }
 

@@ -3,6 +3,7 @@
 mod compile;
 pub mod conformance;
 pub mod connectx;
+mod cross_memory;
 mod footprint;
 mod mpi;
 mod places;
@@ -18,6 +19,7 @@ use std::io::{self, Write};
 use std::thread;
 
 pub use compile::{compile, linking};
+pub use cross_memory::ranks_may_attach;
 pub use footprint::Footprint;
 pub use mpi::{Job, Mpi, Report, Via};
 pub use places::{Scratch, cached, halyard, repository, staged, target};

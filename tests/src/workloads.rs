@@ -8,6 +8,10 @@ use crate::{Job, Mpi, Report, Scratch, cached};
 
 const LIMIT: Duration = Duration::from_secs(900);
 
+/// On several ranks the first makes no MPI call, and only times Python's threads. The second needs
+/// the machine's name to resolve.
+const UNSUITABLE: [&str; 4] = ["-e", "test_util_pool", "-x", "test_dynproc.*.testJoin"];
+
 /// Runs mpi4py's suite with `arguments` (`-e MODULE` and `-x PATTERN` exclude, `-i` and `-k`
 /// include), and checks that each rank ran at least `tests`, counting those that mpi4py skips.
 pub fn mpi4py(job: Job, arguments: &[&str], tests: usize) -> Report {
@@ -16,7 +20,7 @@ pub fn mpi4py(job: Job, arguments: &[&str], tests: usize) -> Report {
     let (interface, scratch) =
         (if job.mpi.is_open_mpi() { "openmpi" } else { "mpich" }, Scratch::new());
     let job = job.env("MPI4PY_MPIABI", interface).in_directory(&scratch).within(LIMIT);
-    let arguments = [&[main.to_str().unwrap(), "-v"], arguments].concat();
+    let arguments = [&[main.to_str().unwrap(), "-v"], &UNSUITABLE[..], arguments].concat();
     let report = job.run(cached("mpi4py/bin/python"), &arguments).succeeded();
     let count = |after: &str| after.split_once(" test")?.0.parse::<usize>().ok();
     let fewest = report.output.stderr.split("Ran ").filter_map(count).min();

@@ -85,7 +85,7 @@ fn components_for_two_builds_share_one_install() {
     install(&["install-ompi"], &twin);
     for launcher in launchers {
         let (output, stats) = launch(&launcher);
-        assert!(!output.succeeded().stderr.contains("halyard"));
+        assert!(!output.succeeded().complaints().contains("halyard"));
         stats.assert_carried("shm", 600);
     }
 }
