@@ -27,9 +27,11 @@ impl Footprint {
         }
     }
 
-    /// The growth since `self`, for each of `peers`.
+    /// The growth since `self`, for each of `peers`. It rounds to the nearest, since a service
+    /// thread may have been in the middle of a handshake at either moment.
     pub fn growth(self, peers: usize) -> Self {
-        let (now, each) = (Self::now(), |now: usize, then| now.saturating_sub(then) / peers);
+        let each = |now: usize, then| (now.saturating_sub(then) + peers / 2) / peers;
+        let now = Self::now();
         Self {
             heap: each(now.heap, self.heap),
             resident: each(now.resident, self.resident),
