@@ -67,11 +67,13 @@ fn cut_link_fails_its_peer_at_both_ends_and_others_carry_on() {
         let [left, right, bystander] = [&near, &far, &third].map(|host| host.open(&IMPATIENT));
         let (to_right, to_left) = (pass(&left, &right, 8), pass(&right, &left, 8));
         pass(&left, &bystander, 8);
-        let (_, cut) = (far.run("ip address flush dev rail0"), Instant::now());
-        // One end has bytes in flight, and the other only waits.
+        let both = start_both(&left, to_right);
         let waits =
-            [(); 2].map(|()| right.start_receive(Selector::tag(5).from(to_left), vec![]).unwrap());
-        assert_lost(&left, to_right, start_both(&left, to_right), "silent for 2s");
+            [(); 2].map(|()| right.start_receive(Selector::tag(6).from(to_left), vec![]).unwrap());
+        let (_, cut) = (far.run("ip address flush dev rail0"), Instant::now());
+        // One end has bytes in flight, unless it has seen the loss already. The other only waits.
+        _ = left.inject(to_right, 7, &[0; 8]);
+        assert_lost(&left, to_right, both, "silent for 2s");
         assert_lost(&right, to_left, waits, "HALYARD_LINK_TIMEOUT");
         println!("failed after {:?}", cut.elapsed());
         assert!(cut.elapsed() < Duration::from_secs(60));
@@ -108,10 +110,13 @@ fn cut_second_rail_fails_the_peer_and_hangs_nothing() {
             pass(&left, &right, 2 << 20);
             near.bytes_sent("rail1") > 1 << 20
         });
-        let peer = pass(&left, &right, 8);
+        let (to_right, to_left) = (pass(&left, &right, 8), pass(&right, &left, 8));
+        // The payload moves only once the two make progress, which is after the cut.
+        let receive =
+            right.start_receive(Selector::tag(5).from(to_left), vec![0; 8 << 20]).unwrap();
+        let send = left.start_send(to_right, 5, vec![0; 8 << 20]).unwrap();
         far.run("ip address flush dev rail1");
-        let receive = right.start_receive(Selector::tag(5), vec![0; 8 << 20]).unwrap();
-        let sent = finish(&left, left.start_send(peer, 5, vec![0; 8 << 20]).unwrap(), &[&right]);
+        let sent = finish(&left, send, &[&right]);
         assert!(matches!(sent.outcome, Outcome::Failed(_)));
         assert_eq!(failure(&right, receive).kind(), ErrorKind::PeerLost);
     });
