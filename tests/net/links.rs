@@ -6,7 +6,7 @@ use std::thread;
 use halyard::{Endpoint, Peer, Selector};
 use halyard_tests::{DEADLINE, Scratch};
 
-use crate::hosts::{Host, isolated};
+use crate::hosts::{Host, isolated, isolated_output};
 use crate::talk::{LOOPBACK, converse, finish, pass, pattern, refusal, try_open, until};
 
 #[test]
@@ -84,6 +84,24 @@ fn large_messages_are_striped_and_order_holds_though_one_rail_is_slow() {
         sending.join().unwrap();
         assert!(near.bytes_sent("rail0") > 20 << 20 && near.bytes_sent("rail1") > 20 << 20);
     });
+}
+
+#[test]
+fn peer_that_closes_before_its_second_rail_is_made_is_no_cause_for_a_warning() {
+    let output = isolated_output(|| {
+        let [near, far] = Host::pair();
+        near.join(&far, "rail1", "198.51.100.{}/24");
+        let (left, right) = (near.open(&[]), far.open(&[]));
+        let is_dialling = || !near.run("ss --no-header --tcp state syn-sent").is_empty();
+        // A wrong hardware address holds the dial up.
+        near.run("ip neighbour add 198.51.100.2 lladdr 02:00:00:00:00:01 dev rail1");
+        pass(&left, &right, 8);
+        until("the dial", is_dialling);
+        drop(right);
+        near.run("ip neighbour delete 198.51.100.2 dev rail1");
+        until("the dial to end", || !is_dialling());
+    });
+    output.inspect(|output| assert_eq!(output.stderr, ""));
 }
 
 #[test]

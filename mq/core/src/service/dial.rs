@@ -136,6 +136,7 @@ impl Dial {
             let error = Error::new(kind, format_args!("cannot reach {peer}: {why}"));
             match &self.goal {
                 Goal::Link => directory.fail(self.peer, error),
+                Goal::Rail(_) if !directory.is_up(self.peer) => {}
                 Goal::Rail(_) => warn_once!("large messages lack a rail: {error}"),
                 Goal::Channel(answer) => _ = answer.send(Err(error)),
             }

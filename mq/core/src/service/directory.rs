@@ -192,6 +192,12 @@ impl Directory {
         record.is_some_and(|it| it.state == State::Linked && it.known_as == Some(known_as))
     }
 
+    /// Whether `peer` is linked, and has not hung up since the last news of it.
+    pub fn is_up(&self, peer: Peer) -> bool {
+        let record = self.records.get(&peer).filter(|it| it.state == State::Linked);
+        record.and_then(|it| it.socket.as_ref()).is_some_and(|socket| !socket.hung_up())
+    }
+
     /// Ends a link, because the peer did what `predicate` says.
     pub fn lose(&mut self, peer: Peer, predicate: &str) {
         let why = format!("{} {predicate}", self.describe(peer));
