@@ -1,4 +1,4 @@
-//! What has no counterpart on the real library: the cases of `life.c`, and GPU buffers.
+//! What has no counterpart on the real library: the cases of `life.c`, bugs, and GPU buffers.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -18,7 +18,7 @@ fn passes(name: &str, messages: u64) {
     require_psm2!();
     for backend in ["shm", "tcp"] {
         let Report { output, stats } = case(name, backend).succeeded();
-        assert!(output.stderr.is_empty(), "{output}");
+        assert!(output.complaints().is_empty(), "{output}");
         stats.assert_carried(backend, messages);
     }
 }
@@ -87,6 +87,18 @@ fn dead_peer_fails_what_needs_it_and_the_default_handler_exits() {
         let output = case("death", backend).output.failed_with("pid ");
         assert!(output.stdout == "passed\n" && output.status.code() == Some(255), "{output}");
     }
+}
+
+#[test]
+fn panic_is_an_internal_error_that_goes_to_the_handler() {
+    require_psm2!();
+    // With `-rdynamic`, the program's clock takes the place of the C library's.
+    let program = compile(Command::new("cc"), "tests/psm2/bug.c", &["-rdynamic", "-lpsm2"]);
+    let Report { output, stats } = run(on_halyard().arg(&program)).succeeded();
+    assert!(output.stderr.contains("panicked"), "{output}");
+    stats.assert_carried("shm", 2);
+    let output = run(on_halyard().arg(&program).arg("fatal")).output;
+    assert_eq!(output.failed_with("a bug in Halyard").status.code(), Some(255));
 }
 
 #[test]
