@@ -1,6 +1,7 @@
 //! An endpoint in an event loop: a task waits for messages and for a timer at once.
 
 use std::error::Error;
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, thread};
 
@@ -26,23 +27,27 @@ async fn main() -> Result<(), Box<dyn Error>> {
     // SAFETY: an endpoint keeps one descriptor open for its whole life.
     let endpoint = unsafe { AsyncFd::register_with_interest(endpoint, Interest::READABLE) }?;
     let address = endpoint.get_ref().address();
+    // The talker says a word at each tick.
+    let (cue, cues) = mpsc::channel();
     let talker = thread::spawn(move || {
         let talker = Endpoint::builder().open()?;
         let listener = talker.add_peer(&address)?;
-        for word in ["one", "two", "three"] {
-            thread::sleep(Duration::from_millis(50));
+        for (word, ()) in ["one", "two", "three"].into_iter().zip(cues) {
             talker.send(listener, 0, word.as_bytes())?;
         }
         talker.close()
     });
 
-    let mut ticks = tokio::time::interval(Duration::from_millis(120));
+    let mut ticks = tokio::time::interval(Duration::from_millis(50));
     for _ in 0..3 {
         let request = endpoint.get_ref().start_receive(Selector::ANY, vec![0; 16])?;
         let message = loop {
             tokio::select! {
                 message = completion(&endpoint, request) => break message?,
-                _ = ticks.tick() => println!("tick"),
+                _ = ticks.tick() => {
+                    println!("tick");
+                    _ = cue.send(());
+                }
             }
         };
         println!("{}", String::from_utf8_lossy(message.bytes()));

@@ -68,5 +68,5 @@ fn server_with_no_launcher_answers_clients_in_turn() {
 fn tokio_task_selects_between_messages_and_a_timer() {
     let output = Command::new(example!("tokio_select")).run().succeeded();
     let (ticks, words): (Vec<_>, Vec<_>) = output.stdout.lines().partition(|&line| line == "tick");
-    assert!(!ticks.is_empty() && words == ["one", "two", "three"], "{output}");
+    assert!(ticks.len() >= 3 && words == ["one", "two", "three"], "{output}");
 }
