@@ -20,8 +20,9 @@ const LAST: char = '.';
 /// Room left in a line for the request around a value: MPICH reads at most 1024 bytes in all.
 const REQUEST_ROOM: usize = 256;
 
-/// How long an aborting rank lets the launcher act, so that the job gets the abort's status.
-const ABORT_MILLISECONDS: u16 = 2000;
+/// How long an aborting rank lets the launcher act. If it exited first, the ranks that saw it die
+/// would abort too, and the job might get their status.
+const ABORT_MILLISECONDS: u16 = 20_000;
 
 /// Whether the environment names a PMI socket.
 pub(crate) fn is_offered() -> bool {
