@@ -37,7 +37,7 @@ fn run(settings: &str, words: &str) -> Output {
 #[track_caller]
 fn run_silently(settings: &str, words: &str) {
     let output = run(settings, words);
-    assert_eq!(output.stderr, "", "{output}");
+    assert_eq!(output.complaints(), "", "{output}");
 }
 
 /// Panics unless exactly one line of the log holds `text`.

@@ -44,6 +44,6 @@ pub fn pass(command: &mut Command, ranks: usize, cases: usize) -> Stats {
     let scratch = Scratch::new();
     let output: Output = command.env("HALYARD_STATS", &*scratch).run().succeeded();
     let passed = output.stdout.lines().filter(|line| line.contains(" passed ")).count();
-    assert!(passed == ranks * cases && !output.stderr.contains("halyard warn"), "{output}");
+    assert!(passed == ranks * cases && !output.complaints().contains("halyard warn"), "{output}");
     Stats::read(&scratch)
 }

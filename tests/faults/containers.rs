@@ -107,7 +107,7 @@ fn job_runs_silently_with_no_memory_to_lock() {
     for backend in BACKENDS {
         let report = all_to_all(3, LONG, backend, "ulimit -l 0; exec");
         assert_passed(&report, 3, backend);
-        assert_eq!(report.output.stderr, "");
+        assert_eq!(report.output.complaints(), "");
     }
 }
 

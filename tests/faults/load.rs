@@ -21,7 +21,7 @@ fn all_to_all_of_256_ranks_takes_no_more_shared_memory_each_than_one_of_25() {
     let shared_by_each = |ranks| {
         let report = all_to_all(ranks, 64, "shm", "exec");
         assert_passed(&report, ranks, "shm");
-        assert_eq!(report.output.stderr, "");
+        assert_eq!(report.output.complaints(), "");
         report.stats.sum("/backends/shm/shared_bytes") / ranks as u64
     };
     assert_eq!(shared_by_each(256), shared_by_each(25));
