@@ -228,8 +228,11 @@ static void reuse(void) {
             pass(buffer.at, length, seed + again);
         release(buffer);
         const char *cap = getenv("HALYARD_CUDA_IPC_CACHE_BYTES");
-        if (standin_count && cap)
-            CHECK(standin_count("imported_bytes") <= atol(cap));
+        /* Another thread does the closing, and may be late. Without a call, no more is begun. */
+        for (int naps = 0; standin_count && cap && standin_count("imported_bytes") > atol(cap);) {
+            CHECK(naps++ < 30000);
+            usleep(1000);
+        }
     }
     meet(pair);
 }

@@ -227,10 +227,14 @@ KERNEL(Bystander) {
 
 KERNEL(Flushed) { EXPECT(c.quiet() == Status::Failed); }
 
+// Has the next request fail, and gives the completions so far. The model counts one only after it
+// has shown it, but a switch waits for that.
+long doom_next_request() { return model::set("fail_request", 1), model::get("completions"); }
+
 // The entry is overwritten for a request to a sound rank, which must not get the blame.
 void flush_on_dc(Rig &rig) {
-    const long before = model::get("completions");
-    model::set("fail_request", 1), rig.run<Bystander>();
+    const long before = doom_next_request();
+    rig.run<Bystander>();
     while (model::get("completions") < before + 2) usleep(1000);
     rig.run<Flushed>();
     REQUIRE(expect_fault(rig, HALYARD_SYSTEM, "fail; the NIC reports syndrome 0x05").peer == ANY_RANK);
@@ -241,14 +245,14 @@ void error_completion(Rig &rig) {
     rig.allocate(4096);
     const std::string why = "the NIC reports syndrome 0x15";
     for (u64 how = 0; how < 2 && rig.scene.rank == 0; how++) {
-        model::set("fail_request", 1);
+        doom_next_request();
         rig.run<Doomed>(1, how);
         REQUIRE(expect_fault(rig, HALYARD_SYSTEM, "fail at rank 1; " + why).peer == 1);
     }
     if (rig.scene.rank == 0 && shape_of(rig).vector_segments) flush_on_dc(rig);
     if (rig.scene.rank == 0) {
-        const long before = model::get("completions");
-        model::set("fail_request", 1), rig.run<Ask>();
+        const long before = doom_next_request();
+        rig.run<Ask>();
         while (model::get("completions") == before) usleep(1000);
         rig.run<Unanswered>();
         expect_fault(rig, HALYARD_TIMED_OUT, "in context 2 had failed: " + why);
