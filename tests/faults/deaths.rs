@@ -1,11 +1,13 @@
 //! Peers that are killed at random moments.
 
 use std::ops::Range;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use halyard::{Endpoint, ErrorKind, SharedEndpoint};
-use halyard_tests::{DEADLINE, Footprint, Mpi, Random, Run, Via, again, in_time, require, role};
+use halyard_tests::{
+    DEADLINE, Footprint, Mpi, Random, Run, Scratch, Via, again, in_time, require, role,
+};
 use nix::sys::signal::{Signal, kill};
 
 use crate::ledger::{Conversation, Talker};
@@ -152,7 +154,11 @@ fn mpi_job_ends_in_an_error_though_its_launcher_misses_the_death() {
     ] {
         let job = mpi.job(Via::Best, 3).env("HALYARD_BACKENDS", format!("self,{backend}"));
         let job = job.env("HALYARD_TCP_INTERFACES", "lo").within(Duration::from_secs(60));
-        let output = job.run(crate::hangs::program(mpi), &["death"]).output;
-        output.failed_with("(rank 2, pid ");
+        let scratch = Scratch::new();
+        let file = scratch.join("errors");
+        fs::write(&file, "").unwrap();
+        let output = job.run(crate::hangs::program(mpi), &["death", file.to_str().unwrap()]).output;
+        let errors = fs::read_to_string(file).unwrap();
+        assert!(!output.status.success() && errors.contains("(rank 2, pid "), "{errors}{output}");
     }
 }

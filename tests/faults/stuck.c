@@ -1,4 +1,5 @@
-/* Three ranks of an MPI program that cannot finish, in the way that the argument names. */
+/* Three ranks of an MPI program that cannot finish, by a deadlock or by `death ERROR_FILE`. */
+#include <fcntl.h>
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
@@ -37,10 +38,13 @@ static void death(int rank) {
 }
 
 int main(int argc, char **argv) {
-    int rank, dies = argc > 1 && !strcmp(argv[1], "death");
+    int rank, dies = argc > 2 && !strcmp(argv[1], "death");
     /* The launcher sees only this parent, which outlives the rank. */
     if (dies && fork() != 0)
         return sleep(600);
+    /* MPICH's launcher drops what it has not yet read when a rank aborts, so a file gets it. */
+    if (dies && dup2(open(argv[2], O_WRONLY | O_APPEND), STDERR_FILENO) < 0)
+        return 2;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Barrier(WORLD);
