@@ -50,7 +50,7 @@ settings! {
     /// The longest message that `shm` sends without waiting for its receive.
     shm_eager_limit: usize = "128K", Size(0..=8 * M);
     /// How many of its busiest senders an endpoint gives a ring of their own.
-    shm_rings: usize = "6", Count(0..=64);
+    shm_rings: usize = "5", Count(0..=64);
     /// Messages that one `shm` ring holds.
     shm_ring_slots: usize = "256", PowerOfTwo(Count(2..=65536));
     /// Payload bytes that one `shm` ring holds.

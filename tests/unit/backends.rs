@@ -22,7 +22,7 @@ impl Fixture for Alone {
     }
 }
 
-fn shm(changes: &[(&str, &str)]) -> Shm {
+pub fn shm(changes: &[(&str, &str)]) -> Shm {
     let mut settings = Settings::default();
     changes.iter().for_each(|(name, value)| settings.set(name, value).unwrap());
     Shm::new(&settings).unwrap()

@@ -1,6 +1,7 @@
 //! The part of the `unit` suite that crosses crates.
 
 mod backends;
+mod cells;
 mod engine;
 mod harness;
 mod locks;

@@ -7,10 +7,27 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use halyard_hal::{Error, ErrorKind, Flow, Header, Payload, Peer, Sink};
 
 use crate::mailbox::{CLOSE_RING, INBOX, Mailbox, NOBODY, OPEN_RING, mark};
-use crate::ring::{Arrival, Consumer};
+use crate::ring::{Arrival, Cell, Consumer};
 
 /// Frames taken from one ring before the next has its turn.
 const BATCH: u32 = 64;
+
+/// The rest of the backend, which is told what comes from whom.
+pub trait Senders {
+    /// A batch starts with a one-line frame, which is about to be delivered.
+    fn heard(&mut self, _sender: Peer) {}
+
+    /// A frame is longer than that.
+    fn heard_at_length(&mut self, _sender: Peer) {}
+
+    /// The sender's own ring has gained room.
+    fn room_made(&mut self, _sender: Peer) {}
+
+    /// Takes over a cell with `length` bytes in it, unless the sender cannot have filled it so.
+    fn take_cell(&mut self, _sender: Peer, _cell: Cell, _length: usize) -> Option<*mut u8> {
+        None
+    }
+}
 
 pub struct Inbound {
     lent: Vec<LentRing>,
@@ -38,16 +55,9 @@ impl Inbound {
         self.foreign[peer.index()] = true;
     }
 
-    /// Delivers a batch from each ring, and says whether there was any. `heard` is told of each
-    /// sender whose batch starts with a one-line frame, before that is delivered, and `room_made` of
-    /// each whose own ring has gained room.
+    /// Delivers a batch from each ring, and says whether there was any.
     #[inline(always)]
-    pub fn poll(
-        &mut self,
-        sink: &mut impl Sink,
-        heard: impl Fn(Peer),
-        room_made: impl Fn(Peer),
-    ) -> bool {
+    pub fn poll(&mut self, sink: &mut impl Sink, senders: &mut impl Senders) -> bool {
         let mut any = false;
         // A pause ends one ring's batch, not the round: a busy ring must not starve the others.
         for ring in &mut self.lent {
@@ -55,13 +65,13 @@ impl Inbound {
             let Some(mut arrival) = ring.consumer.peek() else { continue };
             any = true;
             if arrival.control.is_inline() {
-                heard(ring.sender);
+                senders.heard(ring.sender);
             }
             for _ in 0..BATCH {
                 let flow = if arrival.control.is_inline() {
-                    ring.deliver(arrival, sink)
+                    ring.deliver(arrival, sink, senders)
                 } else {
-                    ring.deliver_long(arrival, sink, &room_made)
+                    ring.deliver_long(arrival, sink, senders)
                 };
                 if flow == Flow::Pause {
                     break;
@@ -70,22 +80,22 @@ impl Inbound {
                 arrival = next;
             }
             if ring.consumer.report_if_due() {
-                room_made(ring.sender);
+                senders.room_made(ring.sender);
             }
         }
         if self.inbox.peek().is_some() {
-            self.read_inbox(sink, BATCH, Flow::Pause);
+            self.read_inbox(sink, senders, BATCH, Flow::Pause);
             any = true;
         }
         any
     }
 
     /// Delivers everything that `sender` had published before this call.
-    pub fn drain(&mut self, sender: Peer, sink: &mut impl Sink) {
+    pub fn drain(&mut self, sender: Peer, sink: &mut impl Sink, senders: &mut impl Senders) {
         let slots = self.mailbox.shape().slots;
-        self.read_inbox(sink, slots, Flow::Continue);
+        self.read_inbox(sink, senders, slots, Flow::Continue);
         for ring in self.lent.iter_mut().filter(|ring| ring.sender == sender) {
-            ring.drain(sink, slots);
+            ring.drain(sink, senders, slots);
         }
     }
 
@@ -108,13 +118,19 @@ impl Inbound {
 
     /// Reads up to `limit` frames. `on_pause` is what to do when the sink asks for one.
     #[inline(never)]
-    fn read_inbox(&mut self, sink: &mut impl Sink, limit: u32, on_pause: Flow) {
+    fn read_inbox(
+        &mut self,
+        sink: &mut impl Sink,
+        senders: &mut impl Senders,
+        limit: u32,
+        on_pause: Flow,
+    ) {
         for _ in 0..limit {
             let Some(arrival) = self.inbox.peek() else { return };
             let sender = arrival.control.sender();
             let (mut marker, mut flow) = (None, Flow::Continue);
             let is_foreign = self.foreign.get(sender.index()) == Some(&true);
-            self.inbox.pop(arrival, |header, payload| match header.kind {
+            self.inbox.pop(arrival, |_, _| None, |header, payload| match header.kind {
                 _ if is_foreign => halyard_config::warn_once!(
                     "dropped a corrupt shared-memory slot, which names a sender that cannot be its own"
                 ),
@@ -122,7 +138,7 @@ impl Inbound {
                 _ => flow = deliver(sink, sender, header, payload),
             });
             self.inbox.report_if_due();
-            if marker.is_some_and(|marker| self.switch(sender, marker, sink).is_none()) {
+            if marker.is_some_and(|marker| self.switch(sender, marker, sink, senders).is_none()) {
                 corrupt(sink, sender);
             }
             if (flow, on_pause) == (Flow::Pause, Flow::Pause) {
@@ -132,7 +148,13 @@ impl Inbound {
     }
 
     /// Acts on a marker, unless it names a ring that is not the sender's.
-    fn switch(&mut self, sender: Peer, marker: Header, sink: &mut impl Sink) -> Option<()> {
+    fn switch(
+        &mut self,
+        sender: Peer,
+        marker: Header,
+        sink: &mut impl Sink,
+        senders: &mut impl Senders,
+    ) -> Option<()> {
         let (index, ring) = self.mailbox.lendable().find(|&(i, _)| i as u64 == marker.words[0])?;
         (ring.writer().owner.load(Relaxed) == mark(sender)).then_some(())?;
         match (marker.kind, self.lent.iter().position(|ring| ring.index == index)) {
@@ -141,7 +163,7 @@ impl Inbound {
             }
             (CLOSE_RING, Some(at)) => {
                 let mut closed = self.lent.swap_remove(at);
-                closed.drain(sink, ring.shape.slots);
+                closed.drain(sink, senders, ring.shape.slots);
                 closed.consumer.report();
                 ring.writer().owner.store(NOBODY, Release);
             }
@@ -153,10 +175,17 @@ impl Inbound {
 
 impl LentRing {
     #[inline(always)]
-    fn deliver(&mut self, arrival: Arrival, sink: &mut impl Sink) -> Flow {
+    fn deliver(
+        &mut self,
+        arrival: Arrival,
+        sink: &mut impl Sink,
+        senders: &mut impl Senders,
+    ) -> Flow {
         let sender = self.sender;
         self.consumer.pop(
             arrival,
+            #[inline(always)]
+            |cell, length| senders.take_cell(sender, cell, length),
             #[inline(always)]
             |header, payload| deliver(sink, sender, header, payload),
         )
@@ -168,20 +197,21 @@ impl LentRing {
         &mut self,
         arrival: Arrival,
         sink: &mut impl Sink,
-        room_made: &impl Fn(Peer),
+        senders: &mut impl Senders,
     ) -> Flow {
-        let flow = self.deliver(arrival, sink);
+        senders.heard_at_length(self.sender);
+        let flow = self.deliver(arrival, sink, senders);
         if self.consumer.report_if_due() {
-            room_made(self.sender);
+            senders.room_made(self.sender);
         }
         flow
     }
 
     #[inline(never)]
-    fn drain(&mut self, sink: &mut impl Sink, slots: u32) {
+    fn drain(&mut self, sink: &mut impl Sink, senders: &mut impl Senders, slots: u32) {
         for _ in 0..slots {
             let Some(arrival) = self.consumer.peek() else { return };
-            self.deliver(arrival, sink);
+            self.deliver(arrival, sink, senders);
         }
     }
 }

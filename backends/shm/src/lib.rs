@@ -2,8 +2,10 @@
 //!
 //! Each endpoint owns a mailbox, which its peers map and write. A small frame is one cache line.
 
+mod cells;
 mod inbound;
 mod link;
+mod links;
 mod mailbox;
 mod outbound;
 mod ring;
@@ -23,6 +25,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 
 use inbound::Inbound;
 use link::{Link, Socket};
+use links::Links;
 use mailbox::{INLINE, Mailbox, Shape};
 use segment::Segment;
 
@@ -34,7 +37,7 @@ const GET_LIMIT: usize = 32 << 10;
 
 /// One endpoint's mailbox, and its links to those of its peers.
 pub struct Shm {
-    links: Vec<Option<Box<Link>>>,
+    links: Links,
     inbound: Inbound,
     polls: u32,
     /// The peer whose ring an idle poll prepares for the next payload.
@@ -50,7 +53,7 @@ pub struct Shm {
     cross_memory_attach: bool,
     card: Card,
     mailbox: Mailbox,
-    /// After `inbound` and `mailbox`, which point into it.
+    /// After `links`, `inbound` and `mailbox`, which point into it.
     segment: Segment,
 }
 
@@ -65,7 +68,7 @@ impl Shm {
         // SAFETY: the segment is kept for as long as the views.
         let mailbox = unsafe { segment.mailbox() };
         Ok(Self {
-            links: Vec::new(),
+            links: Links::new(mailbox),
             inbound: Inbound::new(mailbox),
             polls: 0,
             last_written: None,
@@ -88,24 +91,19 @@ impl Shm {
         self.inbound.exclude(peer);
     }
 
-    #[inline(always)]
-    fn link(&mut self, peer: Peer) -> Option<&mut Link> {
-        self.links.get_mut(peer.index())?.as_deref_mut()
-    }
-
-    /// Looks at one link for an idle ring, and at leaving peers for any that have left.
+    /// Looks at one link for what it holds idly, and at leaving peers for any that have left.
     #[cold]
     fn tidy(&mut self, sink: &mut impl Sink) {
         let turn = ((self.polls / TIDY_EVERY) as usize).checked_rem(self.attached.len());
-        if let Some(link) = turn.and_then(|turn| self.link(self.attached[turn])) {
-            link.return_idle_ring();
+        if let Some(link) = turn.and_then(|turn| self.links.get(self.attached[turn])) {
+            link.tidy();
         }
         self.reclaim_from_departed(sink);
     }
 
     fn reclaim_from_departed(&mut self, sink: &mut impl Sink) {
         for (peer, socket) in self.leaving.extract_if(.., |(_, socket)| socket.hung_up()) {
-            self.inbound.drain(peer, sink);
+            self.inbound.drain(peer, sink, &mut self.links);
             self.inbound.reclaim(peer);
             _ = self.sockets.delete(&socket.0);
         }
@@ -134,14 +132,13 @@ impl Endpoint for Shm {
         };
         self.unreliable_wakers += usize::from(!link.takes_barriers());
         self.attached.push(peer);
-        self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
-        self.links[peer.index()] = Some(Box::new(link));
+        self.links.insert(peer, link);
         Ok(reach)
     }
 
     fn detach(&mut self, peer: Peer, sink: &mut impl Sink) {
-        self.inbound.drain(peer, sink);
-        if let Some(link) = self.links.get_mut(peer.index()).and_then(Option::take) {
+        self.inbound.drain(peer, sink, &mut self.links);
+        if let Some(link) = self.links.remove(peer) {
             self.unreliable_wakers -= usize::from(!link.takes_barriers());
             self.attached.retain(|&other| other != peer);
             self.leaving.push((peer, link.socket.clone()));
@@ -157,17 +154,17 @@ impl Endpoint for Shm {
         capacity: usize,
         fill: impl FnOnce(&mut [MaybeUninit<u8>]) -> usize,
     ) -> bool {
-        self.link(peer).is_some_and(|link| link.send_with(header, capacity, fill))
+        self.links.get(peer).is_some_and(|link| link.send_with(header, capacity, fill))
     }
 
     #[inline(always)]
     fn send(&mut self, peer: Peer, header: Header, payload: Payload<'_>) -> bool {
-        let Some(link) = self.link(peer) else { return false };
         if payload.len() > INLINE {
-            let sent = link.send_long(header, payload);
+            let sent = self.links.send_long(peer, header, payload);
             self.last_written = sent.then_some(peer);
             return sent;
         }
+        let Some(link) = self.links.get(peer) else { return false };
         link.send_with(
             header,
             payload.len(),
@@ -182,15 +179,10 @@ impl Endpoint for Shm {
         if self.polls.is_multiple_of(TIDY_EVERY) {
             self.tidy(sink);
         }
-        let link = |sender: Peer| self.links.get(sender.index())?.as_deref();
-        let any = self.inbound.poll(
-            sink,
-            |sender| link(sender).into_iter().for_each(Link::expect_to_answer),
-            |sender| link(sender).into_iter().for_each(Link::wake),
-        );
+        let any = self.inbound.poll(sink, &mut self.links);
         if !any
             && let Some(peer) = self.last_written
-            && !self.link(peer).is_some_and(Link::take_lines_ahead)
+            && !self.links.get(peer).is_some_and(Link::take_lines_ahead)
         {
             self.last_written = None;
         }
@@ -198,7 +190,8 @@ impl Endpoint for Shm {
     }
 
     unsafe fn get(&mut self, peer: Peer, local: Span, address: u64) -> Result<()> {
-        let link = self.link(peer).ok_or_else(|| Error::new(ErrorKind::PeerLost, "it is gone"))?;
+        let link =
+            self.links.get(peer).ok_or_else(|| Error::new(ErrorKind::PeerLost, "it is gone"))?;
         // SAFETY: the caller's promise.
         unsafe { link.read(local, address) }.map_err(|cause| {
             let reason = match cause.raw_os_error() {
@@ -229,7 +222,7 @@ impl Endpoint for Shm {
         let mut events = [EpollEvent::empty(); 16];
         let ready = self.sockets.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         for event in &events[..ready] {
-            if let Some(link) = self.link(Peer::from_number(event.data() as u32)) {
+            if let Some(link) = self.links.get(Peer::from_number(event.data() as u32)) {
                 link.socket.clear();
             }
         }
@@ -241,5 +234,6 @@ impl Endpoint for Shm {
 
     fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
         report("shared_bytes", self.segment.len() as u64);
+        report("cells_sent", self.links.cells_sent);
     }
 }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use halyard_hal::{Contact, Descriptor, Error, ErrorKind, Header, Payload, Result, Span};
 use nix::sys::socket::{MsgFlags, recv, send};
 
+use crate::cells::BorrowedCells;
 use crate::outbound::Outbound;
+use crate::ring::Cell;
 use crate::segment::Segment;
 use crate::stores::Stores;
 
@@ -18,9 +20,13 @@ const LINES_PER_POLL: usize = 4;
 pub struct Link {
     outbound: Outbound,
     stores: Stores,
+    pub cells: BorrowedCells,
+    /// Whether it has sent a long frame since it was last tidied. Then it has mapped our mailbox, and
+    /// is likely to fill a cell of ours in turn.
+    pub answers: bool,
     pub socket: Socket,
     pub process: Option<u32>,
-    /// After `outbound`, which points into it.
+    /// After `outbound` and `cells`, which point into it.
     segment: Segment,
 }
 
@@ -30,8 +36,16 @@ impl Link {
         let socket = Socket(contact.socket.ok_or_else(no_socket)?);
         let segment = Segment::open(&contact.card)?;
         // SAFETY: the link keeps the segment for as long as the view.
-        let outbound = Outbound::new(unsafe { segment.mailbox() }, contact.known_as);
-        Ok(Self { outbound, stores: Stores::default(), socket, process: contact.process, segment })
+        let mailbox = unsafe { segment.mailbox() };
+        Ok(Self {
+            outbound: Outbound::new(mailbox, contact.known_as),
+            stores: Stores::default(),
+            cells: BorrowedCells::new(mailbox),
+            answers: false,
+            socket,
+            process: contact.process,
+            segment,
+        })
     }
 
     pub fn max_payload(&self) -> usize {
@@ -54,22 +68,40 @@ impl Link {
         sent
     }
 
-    /// Sends a payload that does not fit in a slot.
-    #[inline(never)]
-    pub fn send_long(&mut self, header: Header, payload: Payload<'_>) -> bool {
-        let stores = &mut self.stores;
+    /// Writes a frame into a cell, if one suits it. `own_cell` lends the peer one that holds the payload.
+    #[inline(always)]
+    pub fn push_in_cell(
+        &mut self,
+        header: Header,
+        payload: Payload<'_>,
+        own_cell: impl FnOnce() -> Option<(Cell, *mut u8)>,
+    ) -> Option<()> {
+        let (producer, length) = (self.outbound.own_ring_mut()?, payload.len());
+        (self.stores.suits_a_cell(length) && producer.has_slot()).then_some(())?;
+        let (cell, bytes) = self.cells.reuse(length).or_else(|| self.answers.then(own_cell)?)?;
+        // SAFETY: the cell is ours until the frame is published, and holds that length.
+        unsafe { self.stores.copy_to_cell(payload, bytes) };
+        producer.push_cell(header, cell, length);
+        Some(())
+    }
+
+    /// Writes a frame whose payload does not fit in a slot.
+    #[inline(always)]
+    pub fn push_in_ring(&mut self, header: Header, payload: Payload<'_>) -> bool {
         // SAFETY: `room` is as long as the payload, which is too long for a slot and so is aligned.
-        let sent = self.outbound.push(header, payload.len(), |room| unsafe {
-            stores.copy(payload, room.as_mut_ptr().cast());
+        self.outbound.push(header, payload.len(), |room| unsafe {
+            self.stores.copy(payload, room.as_mut_ptr().cast());
             payload.len()
-        });
-        self.wake();
+        })
+    }
+
+    #[inline(always)]
+    pub fn measure_distance_if_due(&mut self) {
         if self.stores.trial_is_due()
             && let Some(producer) = self.outbound.own_ring_mut()
         {
             self.stores.hold_trial(|| producer.read_report());
         }
-        sent
     }
 
     /// Asks for a few of the lines that the next payload will need, and says whether more remain.
@@ -98,7 +130,11 @@ impl Link {
         }
     }
 
-    pub fn return_idle_ring(&mut self) {
+    /// Gives back what we hold of the peer's and have not used since the last call.
+    pub fn tidy(&mut self) {
+        if !std::mem::take(&mut self.answers) {
+            self.cells.give_back();
+        }
         if self.outbound.return_idle_ring() {
             self.wake();
         }

@@ -2,7 +2,8 @@
 //!
 //! A mailbox is a few rings of one shape. Ring 0 is the *inbox*, which any sender may lock and
 //! write. The others are each lent to one busy sender at a time. So memory and the cost of an
-//! idle poll do not depend on the number of peers. All zeros is an empty mailbox.
+//! idle poll do not depend on the number of peers. Beside the rings lie a few *cells*, each for one
+//! payload. All zeros is an empty mailbox.
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,6 +16,8 @@ use crate::sync::{AtomicU32, AtomicU64, heavy_barrier, light_barrier};
 pub const INBOX: usize = 0;
 /// Payload bytes that fit in a slot beside the header.
 pub const INLINE: usize = 40;
+/// Cells in a mailbox. Each holds the longest payload.
+pub const CELLS: usize = 12;
 /// An inbox frame: the sender's next frames are in the ring that the first word names.
 pub const OPEN_RING: u8 = Header::KINDS;
 /// An inbox frame: the sender has left that ring, and goes on in the inbox.
@@ -37,7 +40,7 @@ pub struct Apart<T>(pub T);
 pub struct Slot {
     pub control: AtomicU64,
     pub words: [AtomicU64; 2],
-    /// The payload or, for a longer one, its position in the ring's bytes.
+    /// The payload or, for a longer one, its place in the ring's bytes or in a cell.
     pub body: UnsafeCell<[u64; INLINE / 8]>,
 }
 
@@ -88,6 +91,14 @@ impl Bell {
     }
 }
 
+/// The words of a mailbox that belong to no ring.
+#[derive(Default)]
+#[repr(C)]
+pub struct Front {
+    bell: Bell,
+    returned_cells: Apart<AtomicU32>,
+}
+
 /// The sizes of a mailbox. `slots` and `bytes` are powers of two.
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -104,13 +115,18 @@ impl Shape {
     pub fn max_payload(self) -> usize {
         self.bytes as usize / 8
     }
+
+    /// The payload bytes of all rings, and then of the cells.
+    pub fn all_bytes(self) -> usize {
+        self.rings as usize * self.bytes as usize + CELLS * self.max_payload()
+    }
 }
 
 /// A view of a mailbox, which must not outlive its memory.
 #[derive(Clone, Copy)]
 pub struct Mailbox {
     shape: Shape,
-    bell: *const Bell,
+    front: *const Front,
     states: *const RingState,
     slots: *const Slot,
     bytes: *mut u8,
@@ -125,12 +141,12 @@ impl Mailbox {
     /// anything made from it is used. `bytes` is aligned to a cache line.
     pub unsafe fn new(
         shape: Shape,
-        bell: *const Bell,
+        front: *const Front,
         states: *const RingState,
         slots: *const Slot,
         bytes: *mut u8,
     ) -> Self {
-        Self { shape, bell, states, slots, bytes }
+        Self { shape, front, states, slots, bytes }
     }
 
     pub fn shape(&self) -> Shape {
@@ -140,7 +156,22 @@ impl Mailbox {
     #[inline]
     pub fn bell(&self) -> &Bell {
         // SAFETY: `new`'s caller vouched for it.
-        unsafe { &*self.bell }
+        unsafe { &(*self.front).bell }
+    }
+
+    /// The cells that their holders have given back empty, a bit for each.
+    #[inline]
+    pub fn returned_cells(&self) -> &AtomicU32 {
+        // SAFETY: `new`'s caller vouched for it.
+        unsafe { &(*self.front).returned_cells.0 }
+    }
+
+    /// A cell's bytes, if there is such a cell and it holds `length`.
+    #[inline]
+    pub fn cell(&self, index: u8, length: usize) -> Option<*mut u8> {
+        let (index, size) = (usize::from(index), self.shape.max_payload());
+        (index < CELLS && length <= size)
+            .then(|| self.bytes.wrapping_add(self.shape.all_bytes() - (CELLS - index) * size))
     }
 
     pub fn ring(&self, index: usize) -> Ring {

@@ -76,6 +76,33 @@ impl Control {
     }
 }
 
+/// A cell of the mailbox of a frame's sender or of its receiver, by index.
+#[derive(Clone, Copy)]
+pub enum Cell {
+    Senders(u8),
+    Receivers(u8),
+}
+
+impl Cell {
+    /// What a slot holds in place of a position in the ring's bytes, which is a multiple of a line.
+    #[inline]
+    fn pack(self) -> u32 {
+        match self {
+            Self::Senders(index) => u32::from(index) << 8 | 1,
+            Self::Receivers(index) => u32::from(index) << 8 | 2,
+        }
+    }
+
+    #[inline]
+    fn unpack(place: u32) -> Option<Self> {
+        match place % cpu::LINE as u32 {
+            0 => None,
+            1 => Some(Self::Senders((place >> 8) as u8)),
+            _ => Some(Self::Receivers((place >> 8) as u8)),
+        }
+    }
+}
+
 #[inline]
 fn whole_lines(length: usize) -> u32 {
     length.next_multiple_of(cpu::LINE) as u32
@@ -156,13 +183,31 @@ impl Producer {
             let Some(length) = self.fill_bytes(capacity, fill) else { return false };
             length
         };
+        self.publish(slot, header, length);
+        true
+    }
+
+    /// Writes a frame whose payload, which is too long for a slot, lies in `cell`.
+    #[inline]
+    pub fn push_cell(&mut self, header: Header, cell: Cell, length: usize) {
+        assert!(length > INLINE && self.has_slot(), "a cell is filled only for a frame that fits");
+        let ring = self.ring;
+        let slot = ring.slot(self.at.slot);
+        cpu::prefetch_for_write(ring.slot(self.at.slot.wrapping_add(SLOTS_AHEAD)));
+        // SAFETY: the slot is ours until it is published.
+        unsafe { slot.body.get().cast::<u32>().write(cell.pack()) };
+        self.publish(slot, header, length);
+    }
+
+    /// Hands the filled slot to the receiver.
+    #[inline(always)]
+    fn publish(&mut self, slot: &Slot, header: Header, length: usize) {
         slot.words[0].store(header.words[0], Relaxed);
         slot.words[1].store(header.words[1], Relaxed);
-        let control = Control::new(self.at.stamp(&ring), header.kind, self.sender, length);
+        let control = Control::new(self.at.stamp(&self.ring), header.kind, self.sender, length);
         // Release: a receiver that sees this lap's stamp must also see the payload.
         slot.control.store(control.0, Release);
         self.at.slot = self.at.slot.wrapping_add(1);
-        true
     }
 
     /// Writes a payload into the ring's bytes, and points the current slot at it.
@@ -211,6 +256,8 @@ pub struct Consumer {
     ring: Ring,
     at: Cursor,
     reported: Cursor,
+    /// Since that report. They take no room, but the producer times reports to tell how far we are.
+    read_in_cells: u32,
     likely_length: u32,
 }
 
@@ -218,7 +265,7 @@ impl Consumer {
     /// Reads from the position last reported. The caller must be the ring's only reader.
     pub fn new(ring: Ring) -> Self {
         let at = Cursor::unpack(ring.consumed().load(Relaxed));
-        Self { ring, at, reported: at, likely_length: 0 }
+        Self { ring, at, reported: at, read_in_cells: 0, likely_length: 0 }
     }
 
     pub fn position(&self) -> Cursor {
@@ -242,11 +289,12 @@ impl Consumer {
     }
 
     /// Passes the frame that [`Consumer::peek`] found to `read`, and moves past it. The payload is
-    /// `None` if the slot puts it outside the ring.
+    /// `None` if the slot puts it outside the ring, or in a cell that `find_cell` refuses.
     #[inline(always)]
     pub fn pop<T>(
         &mut self,
         Arrival { control, slot }: Arrival,
+        find_cell: impl FnOnce(Cell, usize) -> Option<*mut u8>,
         read: impl FnOnce(Header, Option<Payload<'_>>) -> T,
     ) -> T {
         // SAFETY: `peek` made it from a view of a mailbox, whose memory outlasts all that is so made.
@@ -264,13 +312,18 @@ impl Consumer {
             }
             // SAFETY: the slot is mapped. Volatile, so that the value checked is the value used.
             let start = unsafe { slot.body.get().cast::<u32>().read_volatile() };
-            let (bytes, before_end) = self.ring.bytes(start);
-            (length <= before_end as usize).then(|| {
-                self.at.byte = start.wrapping_add(whole_lines(length));
-                bytes
-            })
+            if let Some(cell) = Cell::unpack(start) {
+                self.read_in_cells = self.read_in_cells.saturating_add(length as u32);
+                find_cell(cell, length)
+            } else {
+                let (bytes, before_end) = self.ring.bytes(start);
+                (length <= before_end as usize).then(|| {
+                    self.at.byte = start.wrapping_add(whole_lines(length));
+                    bytes
+                })
+            }
         };
-        // SAFETY: `length` bytes from the address lie within the slot or the ring.
+        // SAFETY: `length` bytes from the address lie within the slot, the ring or a cell.
         let payload = address.map(|address| unsafe { Payload::new(address, length) });
         self.at.slot = self.at.slot.wrapping_add(1);
         read(Header { words, kind: control.kind() }, payload)
@@ -281,7 +334,8 @@ impl Consumer {
     #[inline]
     pub fn report_if_due(&mut self) -> bool {
         let due = self.at.slot.wrapping_sub(self.reported.slot) >= self.ring.shape.slots / 4
-            || self.at.byte.wrapping_sub(self.reported.byte) >= self.ring.shape.bytes / 8;
+            || self.at.byte.wrapping_sub(self.reported.byte) >= self.ring.shape.bytes / 8
+            || self.read_in_cells >= self.ring.shape.bytes / 8;
         if due {
             self.report();
         }
@@ -291,6 +345,6 @@ impl Consumer {
     pub fn report(&mut self) {
         // Release: our reads of those frames come before the producer overwrites them.
         self.ring.consumed().store(self.at.pack(), Release);
-        self.reported = self.at;
+        (self.reported, self.read_in_cells) = (self.at, 0);
     }
 }

@@ -9,7 +9,7 @@ use halyard_hal::{Card, Descriptor, Error, ErrorKind, Result, cpu};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, fcntl};
 
-use crate::mailbox::{Bell, Mailbox, RingState, Shape, Slot};
+use crate::mailbox::{Front, Mailbox, RingState, Shape, Slot};
 
 /// A mapped mailbox.
 pub struct Segment {
@@ -22,9 +22,9 @@ pub struct Segment {
 /// Where the slots and the payload bytes start, and where the file ends.
 fn offsets(shape: Shape) -> [usize; 3] {
     let rings = shape.rings as usize;
-    let slots = size_of::<Bell>() + rings * size_of::<RingState>();
+    let slots = size_of::<Front>() + rings * size_of::<RingState>();
     let bytes = (slots + rings * shape.slots as usize * size_of::<Slot>()).next_multiple_of(4096);
-    [slots, bytes, bytes + rings * shape.bytes as usize]
+    [slots, bytes, bytes + shape.all_bytes()]
 }
 
 impl Segment {
@@ -77,7 +77,7 @@ impl Segment {
     pub unsafe fn mailbox(&self) -> Mailbox {
         let [slots, bytes, _] = offsets(self.shape);
         let at = |offset| self.map.as_mut_ptr().wrapping_add(offset);
-        let states = size_of::<Bell>();
+        let states = size_of::<Front>();
         // SAFETY: `offsets` leaves room for each part, aligned, and the mapping has that length.
         unsafe {
             Mailbox::new(self.shape, at(0).cast(), at(states).cast(), at(slots).cast(), at(bytes))

@@ -18,6 +18,9 @@ const FAR: Duration = Duration::from_nanos(70);
 /// Bytes written between two trials, or 64 payloads. They are closer while the answer is in doubt.
 const TRIAL_EVERY: usize = 256 << 10;
 
+/// The longest payload that goes faster in a cell than by streaming stores, to a peer that is far.
+const FAR_CELL_LIMIT: usize = 2 << 10;
+
 /// See [`Reach::min_piece`](halyard_hal::Reach::min_piece). A string copy is slow to start and to
 /// end, so where those are the rule, overlapping two short ones loses.
 pub fn min_piece() -> usize {
@@ -58,7 +61,7 @@ impl Stores {
         self.taken = self.taken.saturating_sub(lines);
         let long = length > FEW_LINES;
         if long {
-            self.until_trial = self.until_trial.saturating_sub(length.max(TRIAL_EVERY / 64));
+            self.count_towards_trial(length);
         }
         // SAFETY: the caller's promise.
         unsafe {
@@ -70,6 +73,28 @@ impl Stores {
                 cpu::copy(from, to, length);
             }
         }
+    }
+
+    /// Whether a payload of this length is best put in a cell. A few lines are not, since the receiver
+    /// fetches those from the ring before it knows of them.
+    #[inline]
+    pub fn suits_a_cell(&self, length: usize) -> bool {
+        length > FEW_LINES && (!self.streaming || length <= FAR_CELL_LIMIT)
+    }
+
+    /// # Safety
+    /// `to` is writable for the payload's length.
+    #[inline]
+    pub unsafe fn copy_to_cell(&mut self, payload: Payload<'_>, to: *mut u8) {
+        self.count_towards_trial(payload.len());
+        self.wanted = 0;
+        // SAFETY: the caller's promise.
+        unsafe { cpu::copy(payload.address(), to, payload.len()) };
+    }
+
+    #[inline]
+    fn count_towards_trial(&mut self, length: usize) {
+        self.until_trial = self.until_trial.saturating_sub(length.max(TRIAL_EVERY / 64));
     }
 
     /// At an idle poll: how far ahead of the cursor the next line to take lies, if any.

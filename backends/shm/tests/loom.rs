@@ -29,9 +29,9 @@ mod sync {
 use std::time::Duration;
 
 use halyard_hal::{Error, Flow, Header, Payload, Peer, Sink};
-use inbound::Inbound;
+use inbound::{Inbound, Senders};
 use loom::thread;
-use mailbox::{Bell, INBOX, Mailbox, RingState, Shape, Slot};
+use mailbox::{Front, INBOX, Mailbox, RingState, Shape, Slot};
 use outbound::{BUSY_AFTER, Outbound};
 
 /// Runs `test` under every schedule, with a mailbox of an inbox and one ring.
@@ -43,12 +43,12 @@ fn explore(slots: u32, test: fn(Mailbox)) {
     model.check(move || {
         assert!(start.elapsed() < Duration::from_secs(300), "the model ran past its deadline");
         let slot = |_| Slot { control: 0.into(), words: [0.into(), 0.into()], body: [0; 5].into() };
-        let (bell, states) = (Bell::default(), [RingState::default(), RingState::default()]);
+        let (front, states) = (Front::default(), [RingState::default(), RingState::default()]);
         let memory: Vec<_> = (0..2 * slots).map(slot).collect();
         let shape = Shape { rings: 2, slots, bytes: 1024 };
         // SAFETY: the parts outlive the test, which joins its threads and sends no payloads.
         test(unsafe {
-            Mailbox::new(shape, &bell, states.as_ptr(), memory.as_ptr(), std::ptr::null_mut())
+            Mailbox::new(shape, &front, states.as_ptr(), memory.as_ptr(), std::ptr::null_mut())
         });
     });
 }
@@ -69,6 +69,11 @@ impl Sink for Log {
     }
 }
 
+/// Senders that the receiver never answers.
+struct Strangers;
+
+impl Senders for Strangers {}
+
 fn sender(mailbox: Mailbox, number: u32) -> Outbound {
     Outbound::new(mailbox, Peer::from_number(number))
 }
@@ -88,16 +93,16 @@ fn warm_up(mailbox: Mailbox, frames: u32) -> (Outbound, Inbound, Log) {
         (sender(mailbox, 0), Inbound::new(mailbox), Log::default());
     for number in 0..frames {
         assert!(try_send(&mut outbound, number.into()));
-        inbound.poll(&mut log, drop, drop);
+        inbound.poll(&mut log, &mut Strangers);
     }
     (outbound, inbound, log)
 }
 
 /// Polls beside `senders` and after them; then each one's numbers must have come, in order.
 fn receive_from(senders: Vec<thread::JoinHandle<u64>>, mut inbound: Inbound, mut log: Log) {
-    inbound.poll(&mut log, drop, drop);
+    inbound.poll(&mut log, &mut Strangers);
     let sent: Vec<_> = senders.into_iter().map(|sender| sender.join().unwrap()).collect();
-    while inbound.poll(&mut log, drop, drop) {}
+    while inbound.poll(&mut log, &mut Strangers) {}
     for (received, sent) in log.0.iter().zip(sent) {
         assert_eq!(*received, (0..sent).collect::<Vec<_>>());
     }
@@ -142,7 +147,7 @@ fn sleeper_sees_the_frame_or_is_woken() {
         let sending =
             thread::spawn(move || try_send(&mut sender(mailbox, 0), 0) && mailbox.bell().answer());
         mailbox.bell().arm();
-        let seen = Inbound::new(mailbox).poll(&mut Log::default(), drop, drop);
+        let seen = Inbound::new(mailbox).poll(&mut Log::default(), &mut Strangers);
         assert!(sending.join().unwrap() || seen, "a wake-up was lost");
     });
 }
@@ -161,11 +166,11 @@ fn sender_that_dies_with_the_inbox_locked_blocks_nobody() {
             |_| 0
         ));
         let early = thread::spawn(move || send_some(&mut sender(mailbox, 0), 0, 1));
-        inbound.drain(dead, &mut log);
+        inbound.drain(dead, &mut log, &mut Strangers);
         inbound.reclaim(dead);
         let sent = early.join().unwrap();
         assert!(try_send(&mut sender(mailbox, 0), sent));
-        while inbound.poll(&mut log, drop, drop) {}
+        while inbound.poll(&mut log, &mut Strangers) {}
         assert_eq!(log.0, [(0..=sent).collect(), vec![0]]);
     });
 }
