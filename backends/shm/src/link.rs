@@ -88,6 +88,11 @@ impl Link {
     /// Writes a frame whose payload does not fit in a slot.
     #[inline(always)]
     pub fn push_in_ring(&mut self, header: Header, payload: Payload<'_>) -> bool {
+        if self.stores.is_in_a_burst()
+            && let Some(producer) = self.outbound.own_ring()
+        {
+            producer.take_lines_for_more(payload.len());
+        }
         // SAFETY: `room` is as long as the payload, which is too long for a slot and so is aligned.
         self.outbound.push(header, payload.len(), |room| unsafe {
             self.stores.copy(payload, room.as_mut_ptr().cast());

@@ -134,6 +134,16 @@ impl Producer {
         cpu::prefetch_for_write(self.ring.bytes(self.at.byte.wrapping_add(ahead as u32)).0);
     }
 
+    /// In a burst of payloads of a few lines, starts taking those of one that is as far ahead as the
+    /// slot that is taken.
+    #[inline]
+    pub fn take_lines_for_more(&self, length: usize) {
+        if length <= FEW_LINES {
+            let ahead = (SLOTS_AHEAD * whole_lines(length)) as usize;
+            (ahead..ahead + length).step_by(cpu::LINE).for_each(|line| self.take_line(line));
+        }
+    }
+
     /// Starts taking the next slot, for writing.
     #[inline(always)]
     pub fn take_slot(&self) {

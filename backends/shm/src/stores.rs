@@ -97,6 +97,12 @@ impl Stores {
         self.until_trial = self.until_trial.saturating_sub(length.max(TRIAL_EVERY / 64));
     }
 
+    /// Whether a payload was written since the last idle poll.
+    #[inline]
+    pub fn is_in_a_burst(&self) -> bool {
+        self.written > 0
+    }
+
     /// At an idle poll: how far ahead of the cursor the next line to take lies, if any.
     #[inline]
     pub fn next_to_take(&mut self) -> Option<usize> {

@@ -6,8 +6,8 @@ mod stalling;
 mod transfers;
 
 use halyard_hal::{Endpoint, Header, Rest, Span};
-pub use network::{Fixture, Network, frame};
 use network::peer;
+pub use network::{Fixture, Network, frame};
 pub use stalling::Stalling;
 pub use transfers::*;
 
