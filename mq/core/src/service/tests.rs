@@ -105,7 +105,7 @@ fn refusals_say_why() {
         let (peer, error) = lost(&client);
         assert!(error.contains(why) && error.contains(&peer.to_string()), "{error}");
     }
-    assert!(!server.has_news());
+    assert!(server.take_news().is_empty());
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn peer_that_comes_back_gets_a_new_number() {
         let peer = dial(&client, server.address());
         linked(&client);
         client.forget(peer);
-        assert!(!client.knows(peer) && !client.has_news());
+        assert!(!client.knows(peer) && client.take_news().is_empty());
         if let Some(former) = former {
             assert_eq!(lost(&server).0, former);
         }
@@ -143,5 +143,5 @@ fn side_channel_is_served_with_no_call_by_its_owner() {
     let channel = client.handle().open_channel(peer, Some(Instant::now() + PATIENCE)).unwrap();
     assert_eq!((channel.local, channel.process), (true, Some(std::process::id())));
     assert_joined(&channel.socket, &channel.socket);
-    assert!(!server.has_news());
+    assert!(server.take_news().is_empty());
 }
