@@ -14,7 +14,7 @@ use super::sharing::Sharing;
 use super::table::{Memory, Table};
 use super::tally::Tallies;
 use super::{AnnouncedWait, AtomicDomain, Context, Path, Region, Rights, Traffic};
-use crate::service::{Handle, Offering, Service};
+use crate::service::{self, Handle, Offering, Service};
 
 /// How to make a region. By default peers have every right and name bytes by the owner's addresses.
 #[derive(Clone, Copy, Debug)]
@@ -84,7 +84,8 @@ impl Domain {
         offerings: Vec<Offering>,
     ) -> Result<(Self, Service)> {
         let nic = Nic::new(settings, &offerings);
-        let table = Arc::new(Table::new(settings.one_sided_map, nic, Gpu::new(settings)));
+        let seed = u64::from_ne_bytes(service::random()?);
+        let table = Arc::new(Table::new(settings.one_sided_map, nic, Gpu::new(settings), seed));
         let served = table.clone();
         let factory = Box::new(move |channel| Box::new(Server::new(served.clone(), channel)) as _);
         let service = Service::start(settings, job, offerings, factory)?;

@@ -157,7 +157,6 @@ impl Server {
         }
         let showcase = self.seat.and_then(|_| table.showcase());
         let welcome = Welcome {
-            identity: table.identity.into(),
             canary: (showcase.map_or(ptr::null_mut(), |it| it.canary.start()) as u64).into(),
             seat: self.seat.map_or(u64::MAX, |seat| seat as u64).into(),
         };

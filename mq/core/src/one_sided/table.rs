@@ -84,20 +84,19 @@ struct State {
     /// The channel of the peer at each seat. When it hangs up, that peer has stopped copying.
     seats: Vec<Option<Arc<Descriptor>>>,
     lowest_free_slot: usize,
+    /// Starts at a random number, since both sides of a fork get the same hasher.
     draws: u64,
 }
 
 impl State {
     fn random(&mut self) -> u64 {
-        self.draws += 1;
+        self.draws = self.draws.wrapping_add(1);
         self.entries.hasher().hash_one(self.draws)
     }
 }
 
 #[derive(Debug)]
 pub(super) struct Table {
-    /// Tells an endpoint that it is its own peer.
-    pub identity: u64,
     /// Whether regions may be mapped, by us and by peers.
     pub mapping: bool,
     pub nic: Nic,
@@ -108,17 +107,14 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub fn new(mapping: bool, nic: Nic, gpu: Gpu) -> Self {
-        let mut state = State::default();
-        let (identity, process) = (state.random(), process::id());
+    pub fn new(mapping: bool, nic: Nic, gpu: Gpu, seed: u64) -> Self {
         Self {
-            identity,
             mapping,
             nic,
             gpu: Arc::new(gpu),
-            process,
+            process: process::id(),
             showcase: OnceLock::new(),
-            state: Mutex::new(state),
+            state: Mutex::new(State { draws: seed, ..State::default() }),
         }
     }
 

@@ -154,7 +154,6 @@ impl Reply {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Welcome {
-    pub identity: U64,
     pub canary: U64,
     /// Out of range if the context has no seat on the board.
     pub seat: U64,

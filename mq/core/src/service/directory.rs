@@ -52,7 +52,8 @@ pub(super) struct Directory {
     pub waits: Slab<Wait>,
 }
 
-const OURSELVES: Peer = Peer::from_number(0);
+/// The number by which every endpoint knows itself.
+pub(crate) const OURSELVES: Peer = Peer::from_number(0);
 
 fn identity(address: &Address) -> (u64, Secret) {
     (address.id(), *address.secret())

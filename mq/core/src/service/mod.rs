@@ -38,6 +38,7 @@ use nix::sys::epoll::EpollFlags;
 pub(crate) use self::channel::{Channel, Factory, Handle, Next, Served};
 use self::dial::Goal;
 use self::directory::Directory;
+pub(crate) use self::directory::OURSELVES;
 pub(crate) use self::inspector::Summons;
 use self::inspector::{Call, Inspector};
 use self::interfaces::Interfaces;
@@ -182,6 +183,11 @@ impl Shared {
     }
 }
 
+/// Bytes that nobody can guess, and that differ on the two sides of a fork.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    system::random().map_err(|cause| Error::system("get random bytes", cause))
+}
+
 fn version_mismatch(theirs: &Opening) -> String {
     format!(
         "it speaks wire version {} and this process speaks {}; use one Halyard release for all ranks",
@@ -206,9 +212,8 @@ impl Service {
         offerings: Vec<Offering>,
         factory: Factory,
     ) -> Result<Self> {
-        let random = |cause| Error::system("get random bytes", cause);
-        let id = u64::from_ne_bytes(system::random().map_err(random)?);
-        let mut address = Address::new(id, job.map_or_else(system::random, Ok).map_err(random)?);
+        let id = u64::from_ne_bytes(random()?);
+        let mut address = Address::new(id, job.map_or_else(random, Ok)?);
         let socket_directory = settings.socket_dir.clone();
         let listen = |route: Route| {
             let origin = if let Route::File(_) = route { ", in HALYARD_SOCKET_DIR" } else { "" };

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use halyard_hal::{Error, Peer, Selector, Tag};
 use serde_json::{Value, json};
 
-use super::{Handle, Shared};
+use super::{Handle, OURSELVES, Shared};
 
 /// How many entries of one kind, peer and state are listed. The last one counts the rest.
 const LISTED: usize = 8;
@@ -112,7 +112,7 @@ pub(super) fn report(shared: &Shared, survey: Option<Survey>) -> Value {
     let lost = survey.lost.iter();
     let lost = lost.map(|it| json!({"peer": identify(Some(it.0)), "cause": it.1.to_string()}));
     json!({
-        "self": identify(Some(Peer::from_number(0))),
+        "self": identify(Some(OURSELVES)),
         "time": SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
         "answered": answered,
         "pending": pending,

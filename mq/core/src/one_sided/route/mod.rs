@@ -29,6 +29,7 @@ use super::segment::View;
 use super::tally::Tally;
 use super::wire::{HELLO, MAP, Mapping, Welcome};
 use super::{AnnouncedWait, AtomicDomain, Context, Domain, Key, Location, Notify, Path};
+use crate::service::OURSELVES;
 use crate::wait::{Pace, Pacer};
 
 /// Yields before a wait for a service thread sleeps. Most replies come sooner than a wake-up would.
@@ -340,7 +341,9 @@ impl Router {
             shares: KnownShares::new(),
         };
         self.slots[peer.index()] = Slot::Open(connection.into());
-        if channel.local {
+        if channel.local && peer == OURSELVES && self.domain.0.table.mapping {
+            self.connect(peer)?.shortcut = Shortcut::Own;
+        } else if channel.local {
             let (welcome, file) = self.ask(peer, HELLO, 0)?;
             self.connect(peer)?.shortcut = self.shortcut(welcome, file, channel.process);
         }
@@ -348,9 +351,6 @@ impl Router {
     }
 
     fn shortcut(&self, welcome: Welcome, file: Option<Descriptor>, id: Option<u32>) -> Shortcut {
-        if self.domain.0.table.mapping && welcome.identity == self.domain.0.table.identity {
-            return Shortcut::Own;
-        }
         let seat = welcome.seat.get() as usize;
         let board = match arrived(file).and_then(|file| Board::map(&file)) {
             // The peer has said why.

@@ -2,6 +2,7 @@
 
 mod channels;
 mod deregistration;
+mod forks;
 mod operations;
 mod processes;
 mod refusals;

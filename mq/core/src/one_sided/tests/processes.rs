@@ -1,36 +1,33 @@
-//! What takes several processes: contention, a target that sleeps or dies, refusals and forks.
+//! What takes several processes: contention, a target that sleeps or dies, and refusals.
 //!
 //! A child is this program running the same test again, with its orders as its role.
 
-use std::cell::UnsafeCell;
-
 use halyard_tests::{Run, Running, again, refuse, role};
 use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::{ForkResult, fork};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 
 use super::*;
 use crate::Address;
 
 /// Where a region is, as text.
-fn card(node: &Node, key: Key) -> String {
+pub(super) fn card(node: &Node, key: Key) -> String {
     let bytes = [&node.service.address().to_bytes()[..], &key.pack()].concat();
     bytes.iter().map(|byte| format!(" {byte}")).collect()
 }
 
-fn attach(node: &Node, context: &mut Context, card: &str) -> Remote {
+pub(super) fn attach(node: &Node, context: &mut Context, card: &str) -> Remote {
     let bytes: Vec<u8> = card.split_whitespace().map(|byte| byte.parse().unwrap()).collect();
     let (address, key) = bytes.split_at(Address::LENGTH);
     let peer = node.service.add_peer(&Address::from_bytes(address).unwrap()).unwrap();
     context.attach(peer, &Key::unpack(key).unwrap()).unwrap()
 }
 
-fn spawn(way: Way, card: &str) -> Running {
+pub(super) fn spawn(way: Way, card: &str) -> Running {
     again(format!("{}:{card}", way as usize)).start()
 }
 
 /// Runs `parent`, or `child` in a process that it spawned.
-fn roles(parent: impl FnOnce() + Send + 'static, child: fn(&Node, &str)) {
+pub(super) fn roles(parent: impl FnOnce() + Send + 'static, child: fn(&Node, &str)) {
     let Some(orders) = role() else { return in_time(parent) };
     in_time(move || {
         let (way, card) = orders.split_once(':').unwrap();
@@ -197,50 +194,5 @@ fn refused_cross_memory_attach_falls_back_with_one_notice() {
         let mut late = Pair::new(Way::Lent, false, LENGTH, Options::default());
         exchange(&mut late, 3);
         late.origin.assert_took(&[Path::Served]);
-    });
-}
-
-/// Static data with pages to itself, whatever their size.
-#[repr(C, align(65536))]
-struct Statics(UnsafeCell<[u8; 1 << 17]>);
-
-// SAFETY: one test uses it, through raw pointers.
-unsafe impl Sync for Statics {}
-
-#[test]
-fn shared_static_data_is_mapped_and_a_forked_child_has_its_own() {
-    static STATICS: Statics = Statics(UnsafeCell::new([7; 1 << 17]));
-    let parent = || _ = spawn(Way::Mapped, "").finish_within(DEADLINE).succeeded();
-    roles(parent, |owner, _| {
-        let whole = Span::new(STATICS.0.get().cast(), 1 << 17);
-        let span = whole.part(24, 70_000);
-        // SAFETY: static data that no other thread uses.
-        let share = || unsafe { owner.domain.share(span, Options::default()) };
-        let region = share().unwrap();
-        assert_says(&share().unwrap_err(), ErrorKind::Invalid, "shared already");
-
-        let origin = Node::new(Way::Mapped);
-        let mut context = origin.domain.context();
-        let remote = context.attach(origin.meet(owner), &region.key()).unwrap();
-        let mut swap = |value| context.fetch_atomic(remote.at(69_992), Atomic::Swap(value));
-        assert_eq!(swap(0u64).unwrap(), u64::from_ne_bytes([7; 8]));
-        let mut model = vec![7; whole.len()];
-        model[24 + 69_992..][..8].fill(0);
-
-        // SAFETY: the child touches only what its own thread owns, and never returns.
-        let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
-            let inherited = contents(whole) == model;
-            region.write(0, &vec![9; span.len()]).unwrap();
-            drop(region);
-            // SAFETY: always safe.
-            unsafe { libc::_exit(i32::from(!inherited)) }
-        };
-        assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
-        assert_eq!(swap(0).unwrap(), 0);
-        drop(region);
-        assert_says(&swap(1).unwrap_err(), ErrorKind::Access, "deregistered");
-        assert!(contents(whole) == model);
-        origin.assert_took(&[Path::Mapped]);
-        share().expect("it is private again");
     });
 }
