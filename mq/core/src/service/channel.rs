@@ -67,6 +67,10 @@ impl Handle {
     ///
     /// It gives up at `deadline`, or after the connect timeout if that comes first.
     pub fn open_channel(&self, peer: Peer, deadline: Option<Instant>) -> Result<Channel> {
+        if self.0.is_forked() {
+            let why = "a forked child cannot use its parent's endpoint; open one of its own";
+            return Err(Error::new(ErrorKind::Invalid, format_args!("cannot reach {peer}: {why}")));
+        }
         let unknown = || Error::new(ErrorKind::Invalid, format_args!("{peer} is not known here"));
         let address = self.0.directory().address_of(peer).cloned().ok_or_else(unknown)?;
         let (answer, answered) = mpsc::channel();

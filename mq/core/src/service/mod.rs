@@ -109,6 +109,7 @@ enum Order {
 
 /// What the service thread and its callers both see.
 struct Shared {
+    process: u32,
     address: Address,
     offerings: Vec<Offering>,
     introduction: Introduction,
@@ -173,6 +174,11 @@ impl Shared {
         }
     }
 
+    /// A forked child has no service thread, and may find its lock held for ever.
+    fn is_forked(&self) -> bool {
+        std::process::id() != self.process
+    }
+
     fn networked(&self) -> bool {
         self.offerings.iter().any(|offering| offering.network)
     }
@@ -200,7 +206,6 @@ fn version_mismatch(theirs: &Opening) -> String {
 pub(crate) struct Service {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
 }
 
 impl Service {
@@ -235,6 +240,7 @@ impl Service {
         let introduction = Introduction::new(log::host(), log::rank());
         let ((orders, ordered), (calls, called)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::new(Shared {
+            process: std::process::id(),
             directory: Mutex::new(Directory::new(&address, introduction.whereabouts())),
             address,
             offerings,
@@ -255,7 +261,7 @@ impl Service {
         let thread = Worker::new(shared.clone(), ordered, listeners, factory, inspector)
             .and_then(spawn)
             .map_err(|cause| Error::system("start the service thread", cause))?;
-        Ok(Self { shared, thread: Some(thread), process: std::process::id() })
+        Ok(Self { shared, thread: Some(thread) })
     }
 
     pub fn address(&self) -> &Address {
@@ -304,7 +310,7 @@ impl Service {
     }
 
     fn end(&self, peer: Peer, how: fn(&mut Directory, Peer)) {
-        if self.is_forked() {
+        if self.shared.is_forked() {
             return;
         }
         self.shared.update(|directory| {
@@ -342,23 +348,18 @@ impl Service {
     /// Ends the thread, and with it the listeners, the dials and the side channels.
     pub fn stop(&mut self) {
         let thread = self.thread.take();
-        if self.is_forked() {
+        if self.shared.is_forked() {
             return std::mem::forget(thread);
         }
         self.shared.order(Order::Stop);
         _ = thread.map(JoinHandle::join);
-    }
-
-    /// A forked child has no service thread, and may find its lock held for ever.
-    fn is_forked(&self) -> bool {
-        std::process::id() != self.process
     }
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
         self.stop();
-        if !self.is_forked() {
+        if !self.shared.is_forked() {
             self.shared.update(Directory::clear);
         }
     }

@@ -58,6 +58,18 @@ fn endpoints_opened_on_both_sides_of_a_fork_share_no_identity_or_key() {
     });
 }
 
+#[test]
+fn a_forked_child_is_refused_a_connection_by_its_parents_endpoint() {
+    alone(|node, _| {
+        let other = Node::new(Way::Mapped);
+        let (peer, mut context) = (node.meet(&other), node.domain.context());
+        assert_succeeds(forked(|| {
+            assert_says(&context.check_peer(peer).unwrap_err(), ErrorKind::Invalid, "forked");
+        }));
+        context.check_peer(peer).unwrap();
+    });
+}
+
 /// Static data with pages to itself, whatever their size.
 #[repr(C, align(65536))]
 struct Statics(UnsafeCell<[u8; 1 << 17]>);
