@@ -61,6 +61,10 @@ impl Operation {
         }
     }
 
+    fn is_awaited(&self) -> bool {
+        matches!(self.audience, Audience::Caller)
+    }
+
     pub fn has_atomic(&self) -> bool {
         self.signal.is_some() || matches!(self.step.1, Action::Atomic(..))
     }
@@ -109,6 +113,9 @@ pub(super) struct Link {
     pending: VecDeque<Operation>,
     /// How many of `pending`, from the front, have handed all their requests to the stream.
     sent: usize,
+    /// Whether a blocking call waits for one of `pending`. That need not be the last, since what
+    /// the NIC hands back is queued behind it.
+    awaited: bool,
     pub flights: Flights,
     /// Whether a fence has come since it was last idle, so that neither path may pass the other.
     pub fenced: bool,
@@ -116,8 +123,17 @@ pub(super) struct Link {
 
 impl Link {
     pub fn new(peer: Peer, socket: Arc<Descriptor>, local: bool, gpu: Arc<Gpu>) -> Self {
-        let (stream, flights) = (Stream::new(socket, local), Flights::default());
-        Self { peer, local, stream, gpu, pending: VecDeque::new(), sent: 0, flights, fenced: false }
+        Self {
+            peer,
+            local,
+            stream: Stream::new(socket, local),
+            gpu,
+            pending: VecDeque::new(),
+            sent: 0,
+            awaited: false,
+            flights: Flights::default(),
+            fenced: false,
+        }
     }
 
     pub fn peer(&self) -> Peer {
@@ -150,10 +166,9 @@ impl Link {
         self.sent == self.pending.len() && self.stream.is_flushed()
     }
 
-    /// Whether a blocking call is waiting for its last operation.
+    /// Whether a blocking call is waiting for one of its operations.
     pub fn is_awaited(&self) -> bool {
-        let mut last = self.pending.back().into_iter().chain(self.flights.last());
-        last.any(|last| matches!(last.audience, Audience::Caller))
+        self.awaited || self.flights.last().is_some_and(Operation::is_awaited)
     }
 
     pub fn is_hung_up(&self) -> bool {
@@ -176,7 +191,7 @@ impl Link {
     /// # Safety
     /// Its local memory is valid as the [`Context`] call that made it demands.
     pub unsafe fn start(&mut self, operation: Operation) -> io::Result<()> {
-        self.pending.push_back(operation);
+        self.queue(operation);
         self.send()?;
         if let Some(waiting) = self.pending.range_mut(self.sent..).next_back()
             && let Action::Put(source) = waiting.step.1
@@ -196,8 +211,13 @@ impl Link {
     ) {
         for operation in operations {
             operation.count_served(tally);
-            self.pending.push_back(operation);
+            self.queue(operation);
         }
+    }
+
+    fn queue(&mut self, operation: Operation) {
+        self.awaited |= operation.is_awaited();
+        self.pending.push_back(operation);
     }
 
     /// Takes replies and sends requests, and says whether anything happened.
@@ -289,6 +309,7 @@ impl Link {
             operation.answered += 1;
             if let Some(done) = self.pending.pop_front_if(|it| it.answered == it.requests()) {
                 self.sent -= 1;
+                self.awaited &= !done.is_awaited();
                 done.finish(self.peer, reports);
             }
         }

@@ -3,14 +3,16 @@
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 
 use halyard_hal::Descriptor;
 use zerocopy::IntoBytes;
 
 use super::super::action::Action;
+use super::super::atomic::AnyAtomic;
+use super::super::gpu::Gpu;
 use super::super::link::{Link, Operation};
 use super::super::notify::Reports;
+use super::super::tally::Tally;
 use super::super::wire::{Reply, Request};
 use super::*;
 
@@ -25,6 +27,18 @@ fn raw_channel(pair: &Pair) -> UnixStream {
 fn get_request(pair: &Pair, length: usize) -> Request {
     let action = Action::Get(Span::new(ptr::null(), length));
     Request::chunk(pair.names.at(0).access(&action), &action, 0, false)
+}
+
+/// A link, and the socket on which the test plays its target.
+fn link() -> (Link, UnixStream) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let (socket, gpu) = (Descriptor::new(ours), Gpu::new(&Settings::default()));
+    (Link::new(Peer::from_number(1), socket.into(), true, gpu.into()), theirs)
+}
+
+fn operation(action: Action, notify: Notify) -> Operation {
+    let access = Location::bare(Peer::from_number(1), 0, 0).access(&action);
+    Operation::new((access, action), None, notify)
 }
 
 #[test]
@@ -101,19 +115,28 @@ fn a_reply_that_makes_no_sense_is_not_believed() {
     let unknown = Reply::new(99, 0, 0).as_bytes().to_vec();
     let unasked = [Reply::new(1, 0, 0); 2].as_bytes().to_vec();
     for replies in [too_long, unknown, unasked] {
-        let (ours, mut theirs) = UnixStream::pair().unwrap();
-        let peer = Peer::from_number(1);
-        let gpu = crate::one_sided::gpu::Gpu::new(&crate::Settings::load().unwrap());
-        let mut link = Link::new(peer, Arc::new(Descriptor::new(ours)), true, Arc::new(gpu));
-        let mut buffer = [0; 16];
-        let action = Action::Get(Span::of_mut(&mut buffer[..8]));
-        let step = (Location::bare(peer, 0, 0).access(&action), action);
+        let ((mut link, mut theirs), mut buffer) = (link(), [0; 16]);
+        let get = operation(Action::Get(Span::of_mut(&mut buffer[..8])), Notify::NONE);
         // SAFETY: the buffer outlives the link's last call.
-        unsafe { link.start(Operation::new(step, None, Notify::NONE)) }.unwrap();
+        unsafe { link.start(get) }.unwrap();
         theirs.write_all(&replies).unwrap();
         let cause = link.advance(&mut Reports::default()).unwrap_err();
         assert_eq!((cause.kind(), buffer), (std::io::ErrorKind::InvalidData, [0; 16]));
     }
+}
+
+#[test]
+fn a_blocking_get_is_awaited_though_the_nic_hands_back_a_signal_behind_it() {
+    let ((mut link, mut theirs), mut buffer) = (link(), [0; 8]);
+    let get = operation(Action::Get(Span::of_mut(&mut buffer)), Notify::CALLER);
+    // SAFETY: the buffer outlives the link's last call.
+    unsafe { link.start(get) }.unwrap();
+    let signal = Action::Atomic(AnyAtomic::new(Atomic::Add(1u64)), ptr::null_mut());
+    link.serve_instead([operation(signal, Notify::NONE)], &Tally::default());
+    assert!(link.is_awaited());
+    theirs.write_all(&[Reply::new(0, 8, 0).as_bytes(), &[1; 8]].concat()).unwrap();
+    link.advance(&mut Reports::default()).unwrap();
+    assert_eq!((link.is_awaited(), link.pending(), buffer), (false, 1, [1; 8]));
 }
 
 #[test]
