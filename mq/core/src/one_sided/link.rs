@@ -22,6 +22,10 @@ use super::tally::Tally;
 use super::wire::{CHUNK, Reply, Request};
 use super::{Context, Counter, Notify, Path};
 
+/// The target stops reading once a chunk of replies waits for us to read. Gets of this many bytes
+/// stay below that, together with the bare replies to all else that may be pending.
+const HARMLESS_GETS: usize = CHUNK / 4;
+
 /// An action and its place.
 pub(super) type Step = (Access, Action);
 
@@ -82,6 +86,11 @@ impl Operation {
         Span::of(self.kept.insert(room))
     }
 
+    /// The bytes that its replies bring.
+    fn fetches(&self) -> usize {
+        if let Action::Get(into) = self.step.1 { into.len() } else { 0 }
+    }
+
     fn chunks(&self) -> usize {
         self.step.1.length().div_ceil(CHUNK).max(1)
     }
@@ -116,6 +125,8 @@ pub(super) struct Link {
     /// Whether a blocking call waits for one of `pending`. That need not be the last, since what
     /// the NIC hands back is queued behind it.
     awaited: bool,
+    /// The bytes that `pending` fetches.
+    fetching: usize,
     pub flights: Flights,
     /// Whether a fence has come since it was last idle, so that neither path may pass the other.
     pub fenced: bool,
@@ -131,6 +142,7 @@ impl Link {
             pending: VecDeque::new(),
             sent: 0,
             awaited: false,
+            fetching: 0,
             flights: Flights::default(),
             fenced: false,
         }
@@ -158,8 +170,9 @@ impl Link {
         self.fenced && self.pending() > 0
     }
 
+    /// Whether all its operations will take effect with no further call.
     pub fn is_flushed(&self) -> bool {
-        self.is_sent() && self.flights.is_flushed()
+        self.is_sent() && self.fetching <= HARMLESS_GETS && self.flights.is_flushed()
     }
 
     fn is_sent(&self) -> bool {
@@ -217,6 +230,7 @@ impl Link {
 
     fn queue(&mut self, operation: Operation) {
         self.awaited |= operation.is_awaited();
+        self.fetching += operation.fetches();
         self.pending.push_back(operation);
     }
 
@@ -310,6 +324,7 @@ impl Link {
             if let Some(done) = self.pending.pop_front_if(|it| it.answered == it.requests()) {
                 self.sent -= 1;
                 self.awaited &= !done.is_awaited();
+                self.fetching -= done.fetches();
                 done.finish(self.peer, reports);
             }
         }
