@@ -232,7 +232,7 @@ impl Context {
 
     /// Fails if `peer` is dead or closed. It makes a system call.
     pub fn check_peer(&mut self, peer: Peer) -> Result<()> {
-        self.router.check(peer)
+        self.router.check(peer, None)
     }
 
     /// Waits until `ready`, which looks at memory or a counter, says so. It moves operations
@@ -273,6 +273,6 @@ impl Context {
             let message = format!("the deadline passed while waiting for {writer}");
             return Err(Error::new(ErrorKind::TimedOut, message));
         }
-        writer.map_or(Ok(()), |peer| self.check_peer(peer))
+        writer.map_or(Ok(()), |peer| self.router.check(peer, deadline.fix()))
     }
 }

@@ -1,8 +1,7 @@
 //! Side channels: authenticated streams whose far end the peer's service thread serves.
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use halyard_hal::{Descriptor, Error, ErrorKind, Peer, Result};
@@ -74,17 +73,10 @@ impl Handle {
         let unknown = || Error::new(ErrorKind::Invalid, format_args!("{peer} is not known here"));
         let address = self.0.directory().address_of(peer).cloned().ok_or_else(unknown)?;
         let (answer, answered) = mpsc::channel();
-        self.0.order(Order::Dial { peer, address, goal: Goal::Channel(answer) });
-        let outcome = match deadline {
-            Some(deadline) => answered.recv_timeout(deadline - Instant::now()),
-            None => answered.recv().map_err(RecvTimeoutError::from),
-        };
-        outcome.unwrap_or_else(|cause| {
-            let (kind, why) = match cause {
-                RecvTimeoutError::Timeout => (ErrorKind::TimedOut, "it did not answer in time"),
-                RecvTimeoutError::Disconnected => (ErrorKind::Invalid, "this endpoint is closed"),
-            };
-            Err(Error::new(kind, format_args!("cannot reach {}: {why}", self.describe(peer))))
+        self.0.order(Order::Dial { peer, address, goal: Goal::Channel(answer, deadline) });
+        answered.recv().unwrap_or_else(|_| {
+            let why = format_args!("cannot reach {}: this endpoint is closed", self.describe(peer));
+            Err(Error::new(ErrorKind::Invalid, why))
         })
     }
 

@@ -30,7 +30,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 pub(super) enum Goal {
     Link,
     Rail(SocketAddr),
-    Channel(Sender<Result<Channel>>),
+    /// With the time at which its caller gives up.
+    Channel(Sender<Result<Channel>>, Option<Instant>),
 }
 
 /// What an attempt does next.
@@ -138,7 +139,7 @@ impl Dial {
                 Goal::Link => directory.fail(self.peer, error),
                 Goal::Rail(_) if !directory.is_up(self.peer) => {}
                 Goal::Rail(_) => warn_once!("large messages lack a rail: {error}"),
-                Goal::Channel(answer) => _ = answer.send(Err(error)),
+                Goal::Channel(answer, _) => _ = answer.send(Err(error)),
             }
         });
         None
@@ -146,6 +147,7 @@ impl Dial {
 
     fn pursue(&mut self, shared: &Shared) -> Outcome<Option<Instant>, (ErrorKind, String)> {
         let mut waiting = 0;
+        let wanted_until = if let Goal::Channel(_, until) = self.goal { until } else { None };
         loop {
             let now = Instant::now();
             let (route, setback) = if waiting < self.attempts.len() {
@@ -164,6 +166,8 @@ impl Dial {
                         (attempt.route, setback)
                     }
                 }
+            } else if wanted_until.is_some_and(|until| now >= until) {
+                return Err((ErrorKind::TimedOut, "it did not answer by the deadline".into()));
             } else if now >= self.deadline {
                 let why = format!("no answer in {:?}", shared.connect_timeout);
                 let advice = "HALYARD_CONNECT_TIMEOUT sets the limit";
@@ -181,7 +185,7 @@ impl Dial {
             } else {
                 let resends = self.attempts.iter().filter_map(|attempt| attempt.line.resend);
                 let start = self.untried.front().map(|_| self.next_start);
-                return Ok(resends.chain(start).chain([self.deadline]).min());
+                return Ok(resends.chain(start).chain(wanted_until).chain([self.deadline]).min());
             };
             self.recover(route, setback)?;
         }
@@ -302,7 +306,7 @@ impl Dial {
             purpose: match self.goal {
                 Goal::Link => Hello::LINK,
                 Goal::Rail(_) => Hello::RAIL,
-                Goal::Channel(_) => Hello::CHANNEL,
+                Goal::Channel(..) => Hello::CHANNEL,
             },
             address: shared.address.to_bytes(),
             backend: Text::new(&offering.name),
@@ -335,7 +339,7 @@ impl Dial {
             Reply::CROSSED => return Err(Setback::Busy("its own call has not come".into())),
             _ => return Err(Setback::Final(ErrorKind::Unreachable, reply.reason.read())),
         }
-        if let Goal::Channel(answer) = &self.goal {
+        if let Goal::Channel(answer, _) = &self.goal {
             shared.poller.watch(&line.socket, EpollFlags::EPOLLONESHOT, self.token.into())?;
             shared.watch_silence(None, line);
             _ = answer.send(Ok(line.into()));

@@ -32,7 +32,7 @@ impl Deadline {
     }
 
     /// The time at which it passes, fixed from now on.
-    fn fix(&mut self) -> Option<Instant> {
+    pub(crate) fn fix(&mut self) -> Option<Instant> {
         if let Limit::After(duration) = self.0 {
             self.0 = Instant::now().checked_add(duration).map_or(Limit::Never, Limit::At);
         }

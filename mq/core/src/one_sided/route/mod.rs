@@ -307,8 +307,9 @@ impl Router {
         Ok(view.map(Arc::new).map_err(explain).ok())
     }
 
-    pub fn check(&mut self, peer: Peer) -> Result<()> {
-        if self.connect(peer)?.link.is_hung_up() {
+    /// Fails if `peer` is lost, or if this is the first contact and it has not answered by `deadline`.
+    pub fn check(&mut self, peer: Peer, deadline: Option<Instant>) -> Result<()> {
+        if self.connect_by(peer, deadline)?.link.is_hung_up() {
             // What the NIC finished before the peer left did happen.
             while self.has_flights() && self.advance_natively() {}
             self.lose(peer, &io::ErrorKind::UnexpectedEof.into());
@@ -318,8 +319,13 @@ impl Router {
 
     #[inline]
     fn connect(&mut self, peer: Peer) -> Result<&mut Connection> {
+        self.connect_by(peer, None)
+    }
+
+    #[inline]
+    fn connect_by(&mut self, peer: Peer, deadline: Option<Instant>) -> Result<&mut Connection> {
         if let None | Some(Slot::Unused) = self.slots.get(peer.index()) {
-            self.open(peer)?;
+            self.open(peer, deadline)?;
         }
         match &mut self.slots[peer.index()] {
             Slot::Open(connection) => Ok(connection),
@@ -329,9 +335,9 @@ impl Router {
     }
 
     #[cold]
-    fn open(&mut self, peer: Peer) -> Result<()> {
+    fn open(&mut self, peer: Peer, deadline: Option<Instant>) -> Result<()> {
         self.sweep();
-        let channel = self.domain.0.service.open_channel(peer, None)?;
+        let channel = self.domain.0.service.open_channel(peer, deadline)?;
         let link = Link::new(peer, channel.socket, channel.local, self.domain.0.table.gpu.clone());
         self.slots.resize_with(self.slots.len().max(peer.index() + 1), Slot::default);
         let connection = Connection {
@@ -378,7 +384,7 @@ impl Router {
     fn sweep(&mut self) {
         if self.until_sweep == 0 {
             for peer in (0..self.slots.len() as u32).map(Peer::from_number) {
-                let open = self.link(peer).is_some() && self.check(peer).is_ok();
+                let open = self.link(peer).is_some() && self.check(peer, None).is_ok();
                 self.until_sweep += usize::from(open);
             }
         }

@@ -112,6 +112,21 @@ fn a_killed_peer_fails_what_is_pending_and_others_carry_on() {
 }
 
 #[test]
+fn a_wait_for_a_stopped_peer_ends_at_its_deadline_even_at_first_contact() {
+    let origin = || {
+        let node = Node::new(Way::Lent);
+        let mut context = node.domain.context();
+        let (child, remote) = reach_target(&node, &mut context);
+        stop(&child);
+        let waited = context.wait_until(Some(remote.peer()), Duration::from_millis(200), || false);
+        assert_says(&waited.unwrap_err(), ErrorKind::TimedOut, "peer 1");
+        kill(child.pid(), Signal::SIGCONT).unwrap();
+        context.check_peer(remote.peer()).unwrap();
+    };
+    roles(origin, sleeping_target);
+}
+
+#[test]
 fn an_origin_killed_in_the_middle_of_a_copy_does_not_block_deregistration() {
     const LENGTH: usize = 16 << 20;
     let target = || {
