@@ -10,7 +10,6 @@ use halyard_config::warn_once;
 use halyard_hal::{Descriptor, Error, ErrorKind, Result, Span};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::{Context, Pinned, shelf};
 
@@ -76,14 +75,8 @@ impl Pool {
     /// As many buffers of `each` bytes as fit in `bytes`, and at least one.
     pub fn new(bytes: usize, each: usize) -> Result<Self> {
         let count = (bytes / each).max(1);
-        let create = || {
-            let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-            let file = Descriptor::new(memfd_create("halyard-bounce", flags)?);
-            nix::unistd::ftruncate(&file, (count * each) as libc::off_t)?;
-            fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
-            nix::Result::Ok(Arc::new(file))
-        };
-        let file = create().map_err(|cause| Error::system("make bounce buffers", cause))?;
+        let file = Descriptor::memory(c"halyard-bounce", count * each);
+        let file = Arc::new(file.map_err(|cause| Error::system("make bounce buffers", cause))?);
         let free = (0..count).rev().map(|index| index * each).collect();
         let (buffers, token) = (Buffers::map(&file)?, shelf::put_file(&file));
         Ok(Self { buffers, free, count, token, _file: file })
@@ -112,5 +105,22 @@ impl Pool {
     /// Whether more than half of the buffers are free.
     pub fn has_plenty(&self) -> bool {
         self.free.len() > self.count.div_ceil(2)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+    use super::*;
+
+    #[test]
+    fn pool_past_the_limit_on_file_size_is_an_error_and_no_signal() {
+        // Far above anything else that this process writes.
+        const LIMIT: usize = 1 << 40;
+        let (soft, hard) = getrlimit(Resource::RLIMIT_FSIZE).unwrap();
+        setrlimit(Resource::RLIMIT_FSIZE, soft.min(LIMIT as u64), hard).unwrap();
+        let error = Pool::new(2 * LIMIT, LIMIT).err().unwrap();
+        assert!(error.to_string().contains("ulimit -f"), "{error}");
     }
 }
