@@ -9,8 +9,9 @@ use std::sync::{Mutex, PoisonError};
 
 use halyard_hal::{Error, Payload, Result, Span};
 
+use crate::stream::Event;
 use crate::track::Track;
-use crate::{Context, Event, Gpu, HostMemory};
+use crate::{Context, Gpu, HostMemory};
 
 /// The pinned memory holds the tracks' words, then scratch space, then the ring.
 const SCRATCH_AT: usize = 4 << 10;

@@ -38,5 +38,5 @@ pub use pool::{Buffers, Pool};
 pub use reaper::{defer, settle, spawn};
 pub use share::{Export, Import, Ticket};
 pub use shelf::{Share, descriptor_of};
-pub use stream::{Event, Stream};
+pub use stream::Stream;
 pub use watch::{may_be_on_gpu, program_has_cuda, program_may_have_cuda};

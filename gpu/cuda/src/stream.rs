@@ -94,9 +94,9 @@ fn ready(function: &str, code: CUresult) -> Result<bool> {
     check(function, code).map(|()| true)
 }
 
-/// A point in a stream.
+/// A point in the work of a context.
 #[derive(Debug)]
-pub struct Event {
+pub(crate) struct Event {
     context: Context,
     raw: CUevent,
 }
@@ -107,7 +107,7 @@ unsafe impl Send for Event {}
 unsafe impl Sync for Event {}
 
 impl Event {
-    /// A new one for the streams of `context`. It keeps no time.
+    /// A new one in `context`. It keeps no time.
     pub fn new(context: Context) -> Result<Self> {
         let (_entered, mut raw) = (context.enter()?, null_mut());
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
@@ -116,15 +116,8 @@ impl Event {
         Ok(Self { context, raw })
     }
 
-    /// Moves it to the present end of `stream`.
-    pub fn record(&self, stream: &Stream) -> Result<()> {
-        let _entered = self.context.enter()?;
-        // SAFETY: both are alive.
-        unsafe { cu!(cuEventRecord(self.raw, stream.raw)) }
-    }
-
     /// Whether nothing runs in its context, or waits to. A driver that cannot tell says yes.
-    pub(crate) fn finds_context_idle(&self) -> bool {
+    pub fn finds_context_idle(&self) -> bool {
         /// Enough for an idle GPU to answer, even if it must first turn from another process.
         const ANSWER: Duration = Duration::from_micros(300);
         let (start, context) = (Instant::now(), self.context);
@@ -140,8 +133,7 @@ impl Event {
         true
     }
 
-    /// Whether its stream has come to it.
-    pub fn is_reached(&self) -> Result<bool> {
+    fn is_reached(&self) -> Result<bool> {
         let _entered = self.context.enter()?;
         // SAFETY: the event is alive.
         ready("cuEventQuery", unsafe { cu!(raw cuEventQuery(self.raw)) }?)
