@@ -95,7 +95,8 @@ fn cut_link_fails_one_sided_operations_by_name() {
         let put = context.put(remote.at(0), &[0; 8]).and_then(|()| context.quiet());
         for error in [get.unwrap_err(), put.unwrap_err()] {
             assert_eq!(error.kind(), ErrorKind::PeerLost);
-            assert!(error.to_string().contains(&peer.to_string()), "{error}");
+            let names = |words: &str| error.to_string().contains(words);
+            assert!(names(&format!("{peer} (")) && names("HALYARD_LINK_TIMEOUT"), "{error}");
         }
     });
 }

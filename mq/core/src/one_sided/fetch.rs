@@ -29,7 +29,7 @@ impl Domain {
             io::Result::Ok(stream.passed.take())
         };
         let none = "its owner could not export it, or the limit on open files is reached";
-        ask().map_err(|cause| Error::system("fetch a descriptor", cause))?.ok_or_else(|| {
+        ask().map_err(|cause| self.0.service.loss(peer, &cause))?.ok_or_else(|| {
             Error::new(ErrorKind::Unsupported, format_args!("no descriptor came: {none}"))
         })
     }

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use halyard_hal::{Descriptor, Error, ErrorKind, MemoryKind, Payload, Peer, Span};
+use halyard_hal::{Descriptor, Error, MemoryKind, Payload, Peer, Span};
 use zerocopy::IntoBytes;
 
 use super::action::Action;
@@ -329,21 +329,5 @@ impl Link {
             }
         }
         Ok(())
-    }
-}
-
-/// The error for operations on a channel to `peer` that broke with `cause`.
-pub(super) fn loss(peer: &str, cause: &io::Error) -> Error {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, InvalidData, UnexpectedEof};
-    match cause.kind() {
-        InvalidData => {
-            Error::new(ErrorKind::Protocol, format_args!("{peer} sent a reply that makes no sense"))
-        }
-        UnexpectedEof | BrokenPipe | ConnectionReset => {
-            Error::new(ErrorKind::PeerLost, format_args!("{peer} died or closed its endpoint"))
-        }
-        _ => {
-            Error::new(ErrorKind::PeerLost, format_args!("lost the connection to {peer}: {cause}"))
-        }
     }
 }

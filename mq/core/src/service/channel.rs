@@ -1,14 +1,14 @@
 //! Side channels: authenticated streams whose far end the peer's service thread serves.
 
-use std::fmt;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
+use std::{fmt, io};
 
 use halyard_hal::{Descriptor, Error, ErrorKind, Peer, Result};
 
 use super::dial::Goal;
 use super::line::Line;
-use super::{News, Order, Shared};
+use super::{News, Order, Shared, silence};
 
 /// One end of a side channel.
 pub(crate) struct Channel {
@@ -78,6 +78,26 @@ impl Handle {
             let why = format_args!("cannot reach {}: this endpoint is closed", self.describe(peer));
             Err(Error::new(ErrorKind::Invalid, why))
         })
+    }
+
+    /// The error for operations on a channel to `peer` that broke with `cause`.
+    pub fn loss(&self, peer: Peer, cause: &io::Error) -> Error {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, InvalidData, UnexpectedEof};
+        let name = self.describe(peer);
+        let is_silent = self.0.directory().is_silent(peer);
+        let (kind, message) = match cause.kind() {
+            InvalidData => {
+                (ErrorKind::Protocol, format!("{name} sent a reply that makes no sense"))
+            }
+            _ if is_silent => {
+                (ErrorKind::PeerLost, format!("{name} {}", silence::explain(self.0.link_timeout)))
+            }
+            UnexpectedEof | BrokenPipe | ConnectionReset => {
+                (ErrorKind::PeerLost, format!("{name} has closed or died"))
+            }
+            _ => (ErrorKind::PeerLost, format!("lost the connection to {name}: {cause}")),
+        };
+        Error::new(kind, message)
     }
 
     /// Leaves the engine a [`News::Reminder`], unless one is waiting.

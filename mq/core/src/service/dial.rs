@@ -16,6 +16,7 @@ use nix::sys::epoll::EpollFlags;
 use super::channel::Channel;
 use super::line::Line;
 use super::route::Route;
+use super::silence::Stake;
 use super::wire::{Challenge, Hello, Nonce, Opening, Proof, Reply, Role, Text, VERSION};
 use super::worker::Token;
 use super::{News, Order, Shared, system};
@@ -341,7 +342,8 @@ impl Dial {
         }
         if let Goal::Channel(answer, _) = &self.goal {
             shared.poller.watch(&line.socket, EpollFlags::EPOLLONESHOT, self.token.into())?;
-            shared.watch_silence(None, line);
+            shared.watch_silence(Stake::Channel(self.peer), line);
+            shared.directory().locate(self.peer, reply.introduction.whereabouts());
             _ = answer.send(Ok(line.into()));
             return Ok(());
         }

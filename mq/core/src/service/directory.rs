@@ -32,6 +32,8 @@ struct Record {
     /// The peer's number for us, once linked.
     known_as: Option<Peer>,
     whereabouts: Option<String>,
+    /// Whether a side channel to it has fallen silent since it last answered one.
+    silent: bool,
 }
 
 /// What to do with a peer's request for a link.
@@ -105,8 +107,14 @@ impl Directory {
         let (peer, address) = (Peer::from_number(self.next), address.clone());
         self.next += 1;
         self.numbers.insert(identity(&address), peer);
-        let record =
-            Record { address, state: State::Idle, socket: None, known_as: None, whereabouts: None };
+        let record = Record {
+            address,
+            state: State::Idle,
+            socket: None,
+            known_as: None,
+            whereabouts: None,
+            silent: false,
+        };
         self.records.entry(peer).or_insert(record)
     }
 
@@ -119,6 +127,21 @@ impl Directory {
             Some(whereabouts) => format!("{peer} ({whereabouts})"),
             None => peer.to_string(),
         }
+    }
+
+    /// Notes that `peer` has answered a side channel, from where it runs.
+    pub fn locate(&mut self, peer: Peer, whereabouts: String) {
+        if let Some(record) = self.records.get_mut(&peer) {
+            (record.whereabouts, record.silent) = (Some(whereabouts), false);
+        }
+    }
+
+    pub fn note_silence(&mut self, peer: Peer) {
+        self.records.entry(peer).and_modify(|record| record.silent = true);
+    }
+
+    pub fn is_silent(&self, peer: Peer) -> bool {
+        self.records.get(&peer).is_some_and(|record| record.silent)
     }
 
     /// The peer as a report names it. Its endpoint's id is the same in every process's report.

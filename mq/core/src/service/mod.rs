@@ -44,6 +44,7 @@ use self::inspector::{Call, Inspector};
 use self::interfaces::Interfaces;
 use self::line::Line;
 use self::route::Route;
+use self::silence::Stake;
 pub use self::survey::AnnouncedWait;
 pub(crate) use self::survey::{Entry, Survey};
 use self::system::{Bell, Poller};
@@ -102,8 +103,8 @@ enum Order {
     },
     /// The dial of this peer may no longer be wanted.
     Review(Peer),
-    /// Looks out for silence on a TCP connection, which would mean the loss of this peer.
-    Watch(Arc<Descriptor>, Option<Peer>),
+    /// Looks out for silence on a TCP connection.
+    Watch(Arc<Descriptor>, Stake),
     Stop,
 }
 
@@ -164,13 +165,13 @@ impl Shared {
     fn watch_link(&self, peer: Peer, line: &Line) -> io::Result<()> {
         let events = EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLONESHOT;
         self.poller.watch(&line.socket, events, Token::Link(peer).into())?;
-        self.watch_silence(Some(peer), line);
+        self.watch_silence(Stake::Link(peer), line);
         Ok(())
     }
 
-    fn watch_silence(&self, peer: Option<Peer>, line: &Line) {
+    fn watch_silence(&self, stake: Stake, line: &Line) {
         if !line.local {
-            self.order(Order::Watch(line.socket.clone(), peer));
+            self.order(Order::Watch(line.socket.clone(), stake));
         }
     }
 

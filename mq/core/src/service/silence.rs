@@ -35,10 +35,20 @@ impl Info {
     }
 }
 
+/// What is lost when a connection falls silent.
+#[derive(Clone, Copy)]
+pub(super) enum Stake {
+    /// The peer itself.
+    Link(Peer),
+    /// A side channel to the peer, whose user is to learn why.
+    Channel(Peer),
+    /// A side channel that we serve.
+    Served,
+}
+
 struct Watched {
     socket: Weak<Descriptor>,
-    /// The peer that is lost with it. A side channel has none, and just fails.
-    peer: Option<Peer>,
+    stake: Stake,
     segments_in: u32,
     heard: Instant,
 }
@@ -59,7 +69,7 @@ impl Silence {
     }
 
     /// Watches `socket` for as long as somebody else keeps it open.
-    pub fn watch(&mut self, socket: &Arc<Descriptor>, peer: Option<Peer>) {
+    pub fn watch(&mut self, socket: &Arc<Descriptor>, stake: Stake) {
         let pause = (self.limit.as_secs() / 3).clamp(1, 120) as i32;
         for (level, option, value) in [
             (libc::IPPROTO_TCP, libc::TCP_KEEPIDLE, pause),
@@ -73,11 +83,11 @@ impl Silence {
             unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, length) };
         }
         let (segments_in, heard) = (Info::of(socket).segments_in, Instant::now());
-        self.watched.push(Watched { socket: Arc::downgrade(socket), peer, segments_in, heard });
+        self.watched.push(Watched { socket: Arc::downgrade(socket), stake, segments_in, heard });
     }
 
     /// Shuts down each connection that has been silent too long, after `lose` has heard of it.
-    pub fn check(&mut self, mut lose: impl FnMut(Peer, &str)) {
+    pub fn check(&mut self, mut lose: impl FnMut(Stake)) {
         self.watched.retain_mut(|watched| {
             let Some(socket) = watched.socket.upgrade() else { return false };
             let info = Info::of(&socket);
@@ -89,12 +99,15 @@ impl Silence {
             if !unanswered || watched.heard.elapsed() < self.limit {
                 return true;
             }
-            if let Some(peer) = watched.peer {
-                let cause = "its machine or the link is down; HALYARD_LINK_TIMEOUT sets the limit";
-                lose(peer, &format!("has been silent for {:?}: {cause}", self.limit));
-            }
+            lose(watched.stake);
             _ = shutdown(socket.as_raw_fd(), Shutdown::Both);
             false
         });
     }
+}
+
+/// What is said of a peer that has been silent for `limit`.
+pub(super) fn explain(limit: Duration) -> String {
+    let cause = "its machine or the link is down; HALYARD_LINK_TIMEOUT sets the limit";
+    format!("has been silent for {limit:?}: {cause}")
 }

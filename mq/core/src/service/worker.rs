@@ -17,7 +17,7 @@ use super::dial::{Dial, Goal};
 use super::inspector::Inspector;
 use super::line::Line;
 use super::route::Listener;
-use super::silence::Silence;
+use super::silence::{self, Silence, Stake};
 use super::system::Bell;
 use super::wire::{Hello, Reply};
 use super::{Order, Shared, system};
@@ -161,7 +161,14 @@ impl Worker {
                 return self.shared.update(|it| it.lose(peer, "has closed or died"));
             }
             Token::Silence => {
-                self.silence.check(|peer, why| self.shared.update(|it| it.lose(peer, why)));
+                let shared = &self.shared;
+                self.silence.check(|stake| match stake {
+                    Stake::Link(peer) => {
+                        shared.update(|it| it.lose(peer, &silence::explain(shared.link_timeout)));
+                    }
+                    Stake::Channel(peer) => shared.directory().note_silence(peer),
+                    Stake::Served => {}
+                });
                 self.silence.next_check()
             }
             Token::Beat => {
@@ -206,8 +213,8 @@ impl Worker {
                     self.attend(token);
                 }
                 Order::Review(peer) => self.attend(Token::LinkDial(peer)),
-                Order::Watch(socket, peer) => {
-                    self.silence.watch(&socket, peer);
+                Order::Watch(socket, stake) => {
+                    self.silence.watch(&socket, stake);
                     if !self.timers.contains_key(&Token::Silence) {
                         self.attend(Token::Silence);
                     }
@@ -309,7 +316,7 @@ impl Worker {
                 }
                 let (socket, token) = (arrival.line.socket.clone(), Token::Accepted(serial));
                 self.shared.poller.watch(&socket, EpollFlags::EPOLLIN, token.into())?;
-                self.shared.watch_silence(None, &arrival.line);
+                self.shared.watch_silence(Stake::Served, &arrival.line);
                 let served = (self.factory)((&arrival.line).into());
                 self.channels.insert(serial, Serving { socket, served, next: Next::Read });
                 Ok(())

@@ -21,7 +21,7 @@ use super::action::Action;
 use super::board::{Board, SEATS};
 use super::cross_memory::Process;
 use super::key::Access;
-use super::link::{self, Link, Operation, Step};
+use super::link::{Link, Operation, Step};
 use super::neighbour::{Attempt, Neighbour};
 use super::nic::Port;
 use super::notify::Reports;
@@ -404,7 +404,7 @@ impl Router {
 
     #[cold]
     fn lose(&mut self, peer: Peer, cause: &io::Error) {
-        self.end(peer, link::loss(&self.domain.0.service.describe(peer), cause));
+        self.end(peer, self.domain.0.service.loss(peer, cause));
     }
 
     fn end(&mut self, peer: Peer, error: Error) {

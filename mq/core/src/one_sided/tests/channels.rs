@@ -146,6 +146,6 @@ fn a_closed_endpoint_fails_operations_though_its_regions_live() {
         pair.context.put(pair.names.at(0), &[1]).unwrap();
         drop(pair.target);
         let error = pair.context.fetch_atomic(pair.names.at(0), Atomic::Add(1u64)).unwrap_err();
-        assert_says(&error, ErrorKind::PeerLost, "peer 1");
+        assert_says(&error, ErrorKind::PeerLost, &format!("peer 1 (pid {} on", std::process::id()));
     });
 }
