@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use halyard_hal::{Descriptor, Peer};
 use nix::sys::socket::{Shutdown, shutdown};
 
+/// Below this, one lost packet would lose a peer, and the checks would keep a core busy.
+const SHORTEST_LIMIT: Duration = Duration::from_secs(1);
 /// Caps the pause between probes of a full buffer. Linux before 6.15 refuses it.
 const TCP_RTO_MAX_MS: i32 = 44;
 
@@ -60,7 +62,7 @@ pub(super) struct Silence {
 
 impl Silence {
     pub fn new(limit: Duration) -> Self {
-        Self { limit, watched: Vec::new() }
+        Self { limit: limit.max(SHORTEST_LIMIT), watched: Vec::new() }
     }
 
     /// When to call [`Silence::check`] next.
@@ -110,4 +112,21 @@ impl Silence {
 pub(super) fn explain(limit: Duration) -> String {
     let cause = "its machine or the link is down; HALYARD_LINK_TIMEOUT sets the limit";
     format!("has been silent for {limit:?}: {cause}")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn limit_of_zero_still_lets_the_service_thread_sleep() {
+        let socket = Arc::new(Descriptor::new(UnixStream::pair().unwrap().0));
+        let mut silence = Silence::new(Duration::ZERO);
+        silence.watch(&socket, Stake::Served);
+        let before = Instant::now();
+        let next = silence.next_check().unwrap();
+        assert!(next - before >= Duration::from_millis(100));
+    }
 }
