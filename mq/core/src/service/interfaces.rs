@@ -155,11 +155,16 @@ impl Interfaces {
         // Ranks that start together would otherwise all fight over the first port.
         let first = address.id() as usize % candidates.len();
         candidates.rotate_left(first);
-        let Some((listeners, port)) = candidates.into_iter().find_map(|it| listen_at(&hosts, it))
-        else {
+        let mut refusal = None;
+        let try_port = |port| match listen_at(&hosts, port) {
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => None,
+            listened => listened.map_err(|cause| refusal = Some(cause)).ok(),
+        };
+        let Some((listeners, port)) = candidates.into_iter().find_map(try_port) else {
             let range = ports
                 .map_or("the kernel's range".into(), |it| format!("{}-{}", it.start(), it.end()));
-            let why = format_args!("no TCP port is free in {range}; see HALYARD_TCP_PORTS");
+            let cause = refusal.map_or(String::new(), |cause| format!(": {cause}"));
+            let why = format_args!("no TCP port is free in {range}{cause}; see HALYARD_TCP_PORTS");
             return Err(Error::new(ErrorKind::Limit, why));
         };
         let bound: Vec<_> = listeners.iter().filter_map(|it| it.route.host()).collect();
@@ -200,20 +205,25 @@ impl Interfaces {
     }
 }
 
-/// Listeners at `hosts` and their common port, unless `port` is taken. 0 asks for any.
-fn listen_at(hosts: &[IpAddr], mut port: u16) -> Option<(Vec<Listener>, u16)> {
-    let mut listeners = Vec::new();
+/// Listeners at those of `hosts` that allow one, and their common port. 0 asks for any.
+///
+/// It fails if `port` is taken at one of them, or was named and is refused at all of them.
+fn listen_at(hosts: &[IpAddr], mut port: u16) -> io::Result<(Vec<Listener>, u16)> {
+    let (mut listeners, mut refusal) = (Vec::new(), None);
     for &host in hosts {
         match Route::Tcp(SocketAddr::new(host, port)).listen() {
             Ok(listener) => {
-                port = listener.port()?;
+                port = listener.port().ok_or(io::ErrorKind::AddrNotAvailable)?;
                 listeners.push(listener);
             }
-            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return None,
-            Err(cause) => debug!("cannot listen at {host}: {cause}"),
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Err(cause),
+            Err(cause) => {
+                debug!("cannot listen at {host}: {cause}");
+                refusal = Some(cause);
+            }
         }
     }
-    Some((listeners, port))
+    refusal.filter(|_| listeners.is_empty() && port != 0).map_or(Ok((listeners, port)), Err)
 }
 
 #[cfg(test)]
@@ -265,6 +275,20 @@ mod tests {
     fn absent_interface_is_an_error_that_lists_the_real_ones() {
         let error = choose("eth0,eth7").err().unwrap().to_string();
         assert!(error.contains("\"eth7\"") && error.contains("eth0 (192.0.2.1/24)"), "{error}");
+    }
+
+    #[test]
+    fn forbidden_ports_are_an_error_that_gives_the_cause() {
+        halyard_tests::in_time(|| {
+            halyard_tests::refuse(&[libc::SYS_bind]);
+            let listened =
+                choose("lo").unwrap().listen(&mut Address::new(1, [1; 16]), Some(80..=81));
+            let error = listened.err().unwrap().to_string();
+            assert!(
+                error.contains("HALYARD_TCP_PORTS") && error.contains("not permitted"),
+                "{error}"
+            );
+        });
     }
 
     #[test]
