@@ -66,7 +66,7 @@ impl Handle {
     ///
     /// It gives up at `deadline`, or after the connect timeout if that comes first.
     pub fn open_channel(&self, peer: Peer, deadline: Option<Instant>) -> Result<Channel> {
-        if self.0.is_forked() {
+        if self.is_forked() {
             let why = "a forked child cannot use its parent's endpoint; open one of its own";
             return Err(Error::new(ErrorKind::Invalid, format_args!("cannot reach {peer}: {why}")));
         }
@@ -107,6 +107,11 @@ impl Handle {
                 directory.news.push(News::Reminder);
             }
         });
+    }
+
+    /// Whether this is a forked child of the process that has the service thread.
+    pub fn is_forked(&self) -> bool {
+        self.0.is_forked()
     }
 
     /// The peer's number, and where it runs once that is known.

@@ -489,6 +489,10 @@ impl Router {
 
 impl Drop for Router {
     fn drop(&mut self) {
+        // In a forked child, what is pending is the parent's, and so are the NIC's queues.
+        if self.is_idle() || self.domain.0.service.is_forked() {
+            return;
+        }
         self.wait(&|_| false, Instant::now().checked_add(self.domain.0.close_timeout));
         if let Some(peer) = self.busy.first() {
             warn_once!("closed a context with operations to {peer} pending: it does not answer");

@@ -33,7 +33,9 @@ fn assert_succeeds(child: Pid) {
 
 #[test]
 fn endpoints_opened_on_both_sides_of_a_fork_share_no_identity_or_key() {
-    alone(|_, _| {
+    alone(|earlier, _| {
+        // A thread that is just starting holds a lock which the child's threads would need.
+        earlier.domain.context().check_peer(earlier.meet(earlier)).unwrap();
         let open = || {
             let node = Node::new(Way::Lent);
             (node.open(8, Options::default()), node)
@@ -67,6 +69,24 @@ fn a_forked_child_is_refused_a_connection_by_its_parents_endpoint() {
             assert_says(&context.check_peer(peer).unwrap_err(), ErrorKind::Invalid, "forked");
         }));
         context.check_peer(peer).unwrap();
+    });
+}
+
+#[test]
+fn a_forked_child_that_drops_a_context_leaves_its_operations_alone() {
+    alone(|_, _| {
+        let (mut pair, counter) =
+            (Pair::new(Way::Served, false, 8, Options::default()), Counter::default());
+        let notify = Notify::NONE.counting(&counter);
+        // SAFETY: the source is static.
+        unsafe { pair.context.start_put(pair.names.at(0), Span::of(&[1]), notify) }.unwrap();
+        let mut context = Some(pair.context);
+        assert_succeeds(forked(|| {
+            context = None;
+            assert_eq!((counter.done(), counter.failed()), (0, 0));
+        }));
+        context.unwrap().quiet().unwrap();
+        assert_eq!(counter.done(), 1);
     });
 }
 
