@@ -90,7 +90,7 @@ fn pe_in_a_barrier_is_reported_with_the_pe_that_it_waits_for() {
     let _job = command.env("HALYARD_STALL_REPORT", "100ms").start();
     await_answer(
         &[&*stalls],
-        &["rank 0, pid", "wait for peer 1, shmem_barrier_all", "Look at peer 1"],
+        &["rank 0, pid", "wait for rank 1, shmem_barrier_all", "Look at rank 1, pid"],
     );
 }
 

@@ -172,14 +172,16 @@ fn operations_land_though_their_origin_makes_no_further_call() {
 #[test]
 fn a_put_behind_a_long_get_lands_though_its_origin_makes_no_further_call() {
     const LONG: usize = 16 << 20;
-    let mut sink = vec![0; LONG];
-    let mut pair = Pair::new(Way::Served, false, 8 + LONG, Options::default());
-    let Pair { context, names, window, target, .. } = &mut pair;
-    // SAFETY: `sink` outlives the context.
-    unsafe { context.start_get(names.at(8), Span::of_mut(&mut sink), Notify::NONE) }.unwrap();
-    context.put(names.at(0), &1u64.to_ne_bytes()).unwrap();
-    let landed = || window.region.atomic(0, Atomic::<u64>::Load).unwrap() == 1;
-    target.domain.context().wait_until(None, DEADLINE, landed).unwrap();
+    in_time(|| {
+        let mut sink = vec![0; LONG];
+        let mut pair = Pair::new(Way::Served, false, 8 + LONG, Options::default());
+        let Pair { context, names, window, target, .. } = &mut pair;
+        // SAFETY: `sink` outlives the context.
+        unsafe { context.start_get(names.at(8), Span::of_mut(&mut sink), Notify::NONE) }.unwrap();
+        context.put(names.at(0), &1u64.to_ne_bytes()).unwrap();
+        let landed = || window.region.atomic(0, Atomic::<u64>::Load).unwrap() == 1;
+        target.domain.context().wait_until(None, DEADLINE, landed).unwrap();
+    });
 }
 
 #[test]
