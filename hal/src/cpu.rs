@@ -66,18 +66,17 @@ unsafe fn copy_lines(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
-/// The C library chooses badly here. `rep movsb` writes whole lines without first reading them from
-/// another core, which makes it the fastest way into a ring. But before Zen 5 it is five times
-/// slower between addresses that differ in alignment, as a ring and a heap block may.
+/// The C library chooses badly here. On Zen 5, `rep movsb` writes whole lines without first reading
+/// them from another core, which makes it the fastest way into a ring. Before that it gains nothing,
+/// and is up to five times slower according to how the two addresses are aligned.
 ///
 /// # Safety
 /// As for [`copy`], and `length` is at least a line.
 #[cfg(target_arch = "x86_64")]
 unsafe fn copy_on_amd(from: *const u8, to: *mut u8, length: usize) {
-    let aligned = from.addr().is_multiple_of(LINE) && to.addr().is_multiple_of(LINE);
     // SAFETY: the caller's promise, and the check for AVX2.
     unsafe {
-        if !aligned && amd_family() < Some(ZEN_5) && is_x86_feature_detected!("avx2") {
+        if amd_family() < Some(ZEN_5) && is_x86_feature_detected!("avx2") {
             return copy_by_vectors(from, to, length);
         }
         std::arch::asm!(
