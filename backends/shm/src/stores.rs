@@ -24,7 +24,7 @@ const FAR_CELL_LIMIT: usize = 2 << 10;
 /// See [`Reach::min_piece`](halyard_hal::Reach::min_piece). A string copy is slow to start and to
 /// end, so where those are the rule, overlapping two short ones loses.
 pub fn min_piece() -> usize {
-    if cpu::copies_by_strings() { 16 << 10 } else { 4 << 10 }
+    if cpu::copies_by_strings() { 16 << 10 } else { 8 << 10 }
 }
 
 /// The most that is taken ahead of time. A string copy needs no such help.
