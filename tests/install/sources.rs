@@ -24,8 +24,10 @@ static URL: LazyLock<Option<String>> = LazyLock::new(|| {
         fs::create_dir(&origin).unwrap();
         // An export, since Cargo cannot fetch from the shallow clone that CI may have.
         let export = format!("git -C '{}' archive HEAD | tar x", repository("").display());
+        // The user's own settings may ignore files, run hooks or ask for a signature.
+        let plain = "export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1";
         let commit = "git -c user.name=test -c user.email=test@localhost commit -qm Export";
-        shell(&origin, &format!("{export} && git init -q && git add -A && {commit}"));
+        shell(&origin, &format!("{export} && {plain} && git init -q && git add -Af && {commit}"));
         format!("file://{}", origin.display())
     })
 });

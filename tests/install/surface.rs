@@ -5,7 +5,8 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::process::Command;
-use std::{env, fs};
+use std::time::Instant;
+use std::{env, fs, iter};
 
 use halyard::{Endpoint, Selector};
 use halyard_tests::{
@@ -217,6 +218,10 @@ fn json_keys_stay() {
     Stats::read(&stats).0.iter().for_each(|process| add_keys(&mut facts, "stats".into(), process));
     let mut hung = again("hung").start();
     hung.wait_for_line("hanging");
-    add_keys(&mut facts, "inspect".into(), &json(&format!("inspect --json {}", hung.pid())));
+    // On a busy machine, the engine may miss the second in which it is to answer.
+    let (start, inquiry) = (Instant::now(), format!("inspect --json {}", hung.pid()));
+    let mut answers = iter::from_fn(|| (start.elapsed() < DEADLINE).then(|| json(&inquiry)));
+    let is_answered = |it: &Value| it.as_array().unwrap().iter().any(|it| it["answered"] == true);
+    add_keys(&mut facts, "inspect".into(), &answers.find(is_answered).expect("an answer"));
     compare("json", facts);
 }
