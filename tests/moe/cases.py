@@ -7,7 +7,7 @@ import argparse
 import os
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import halyard_moe
@@ -284,7 +284,8 @@ def go_on_without_last(rig, why, rounds=3):
     batch = rig.batch(6)
     batch.masked = [rig.last]
     _, hook = batch.dispatch(return_recv_hook=True)
-    with rig.impatient():
+    # A death ends the wait by itself, however long the process takes to go.
+    with nullcontext() if why == "had died" else rig.impatient():
         hook()
     for call in [batch.combine, batch.dispatch, rig.buffer.check]:
         with raises(f"in a dispatch, rank {rig.last} {why}", rig.last):
