@@ -38,12 +38,12 @@ exec $(printf '%q ' "$@")
 JOB
 
 boot() {
-    # Qemu's own status says nothing about the job.
+    # Qemu's own status says nothing about the job. Huge pages would blur the tests' measures of memory.
     QEMU_MODULE_DIR=$qemu/lib/x86_64-linux-gnu/qemu timeout --foreground 900 "$qemu/bin/qemu-system-x86_64" \
         -L "$qemu/share/qemu" -L "$qemu/share/seabios" -accel tcg,thread=multi -cpu max -smp 2 -m 2048 \
         -nic none -nodefaults -display none -serial "file:$exchange/console" -no-reboot \
         -kernel "$guest/kernel" -initrd "$guest/initramfs" \
-        -append "console=ttyS0 quiet panic=-1 mitigations=off" \
+        -append "console=ttyS0 quiet panic=-1 mitigations=off transparent_hugepage=madvise" \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
         -virtfs "local,path=$exchange,mount_tag=exchange,security_model=none" </dev/null &
     trap 'kill $! 2>/dev/null || true; rm -rf "$exchange"' EXIT
