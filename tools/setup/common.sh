@@ -4,6 +4,9 @@ set -euo pipefail
 
 # Peers and test suites that the distribution lacks go here, one folder each.
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/halyard
+# What builds from Python sources. Newer releases drop features that those rely on.
+# shellcheck disable=SC2034
+setuptools=setuptools==80.9.0
 
 fail() {
     printf '%s\n' "$@" >&2

@@ -35,7 +35,8 @@ newest_kernel_headers() {
 unpack_linux() {
     mkdir "$cache/linux-mlx5"
     cd "$cache/linux-mlx5"
-    [[ $(newest_kernel_headers) ]] || update_apt
+    # A mirror drops the version that an old list names.
+    update_apt
     apt_get -o APT::Sandbox::User="$(id -un)" download "$(newest_kernel_headers)"
     dpkg-deb --fsys-tarfile ./*.deb | tar -x --wildcards --transform 's|.*/||' '*/include/linux/mlx5/*.h'
     rm ./*.deb

@@ -6,7 +6,7 @@ version=4.1.2
 home=$cache/mpi4py
 
 install_with_tests() {
-    make_venv "$home" "mpi4py==$version" setuptools wheel
+    make_venv "$home" "mpi4py==$version" "$setuptools"
     "$home/bin/pip" download -q --no-deps --no-binary mpi4py --no-build-isolation -d "$home" \
         "mpi4py==$version"
     tar -xzf "$home/mpi4py-$version.tar.gz" -C "$home" --strip-components=1 "mpi4py-$version/test"

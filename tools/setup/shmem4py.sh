@@ -7,7 +7,7 @@ home=$cache/shmem4py
 
 install_sources() {
     # Its tests fail on NumPy 2.
-    make_venv "$home" "numpy<2" cffi setuptools wheel
+    make_venv "$home" numpy==1.26.4 cffi==2.1.1 "$setuptools"
     "$home/bin/pip" download -q --no-deps --no-binary shmem4py --no-build-isolation -d "$home" \
         "shmem4py==$version"
     mkdir "$home/source"

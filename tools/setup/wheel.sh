@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
 # What builds a Python wheel.
 . "$(dirname "$0")/common.sh"
-need_pypi wheel setuptools==80.9.0
+need_pypi wheel "$setuptools"
