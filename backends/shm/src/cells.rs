@@ -5,8 +5,9 @@
 //! then the receiver reads them. A cell's lines cross once. Each mailbox has a few cells, which its
 //! owner sends to peers that send it long frames. Such a peer fills them in turn, or gives them back.
 //!
-//! A cell has one holder, who alone can pass it on. So one that is with a peer when that dies stays
-//! unused, and the rings carry its share.
+//! A cell has one holder, who alone can pass it on. So one that a peer has when it dies, or has not
+//! read when it closes, stays unused, and the rings carry its share. A cell counts as ours from just
+//! before its frame is delivered, which is safe because nothing is sent during a delivery.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -66,7 +67,7 @@ impl OwnCells {
         let index = rest.take()?;
         let bytes = self.mailbox.cell(index, length)?;
         (self.at_home, self.holders[usize::from(index)]) = (rest, peer);
-        Some((Cell::Senders(index), bytes))
+        Some((Cell::OfSender(index), bytes))
     }
 
     /// Takes back a cell that `peer` has filled, unless it was not the peer's to fill.
@@ -84,11 +85,13 @@ impl OwnCells {
 pub struct BorrowedCells {
     mailbox: Mailbox,
     held: Set,
+    /// Whether we have filled one since the last look.
+    reused: bool,
 }
 
 impl BorrowedCells {
     pub fn new(mailbox: Mailbox) -> Self {
-        Self { mailbox, held: Set::default() }
+        Self { mailbox, held: Set::default(), reused: false }
     }
 
     /// Keeps a cell that its owner has filled.
@@ -103,8 +106,15 @@ impl BorrowedCells {
         let mut rest = self.held;
         let index = rest.take()?;
         let bytes = self.mailbox.cell(index, length)?;
-        self.held = rest;
-        Some((Cell::Receivers(index), bytes))
+        (self.held, self.reused) = (rest, true);
+        Some((Cell::OfReceiver(index), bytes))
+    }
+
+    /// Gives them back if we have filled none since the last call.
+    pub fn give_back_if_idle(&mut self) {
+        if !std::mem::take(&mut self.reused) {
+            self.give_back();
+        }
     }
 
     pub fn give_back(&mut self) {
@@ -128,7 +138,7 @@ mod tests {
         let mut cells = OwnCells::new(unsafe { segment.mailbox() });
         let [holder, other] = [1, 2].map(Peer::from_number);
         assert!(cells.lend(holder, 1025).is_none());
-        let Some((Cell::Senders(index), bytes)) = cells.lend(holder, 1024) else { panic!() };
+        let Some((Cell::OfSender(index), bytes)) = cells.lend(holder, 1024) else { panic!() };
         let wrong = [(other, index, 64), (holder, index, 1025), (holder, 1, 64), (holder, 255, 64)];
         for (peer, index, length) in wrong {
             assert_eq!(cells.receive(peer, index, length), None);

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use halyard_hal::{Error, ErrorKind, Flow, Header, Payload, Peer, Sink};
 
 use crate::mailbox::{CLOSE_RING, INBOX, Mailbox, NOBODY, OPEN_RING, mark};
-use crate::ring::{Arrival, Cell, Consumer};
+use crate::ring::{Arrival, Cell, Consumer, FEW_LINES};
 
 /// Frames taken from one ring before the next has its turn.
 const BATCH: u32 = 64;
@@ -15,18 +15,16 @@ const BATCH: u32 = 64;
 /// The rest of the backend, which is told what comes from whom.
 pub trait Senders {
     /// A batch starts with a one-line frame, which is about to be delivered.
-    fn heard(&mut self, _sender: Peer) {}
+    fn heard(&mut self, sender: Peer);
 
-    /// A frame is longer than that.
-    fn heard_at_length(&mut self, _sender: Peer) {}
+    /// A payload is longer than [`FEW_LINES`].
+    fn heard_at_length(&mut self, sender: Peer);
 
     /// The sender's own ring has gained room.
-    fn room_made(&mut self, _sender: Peer) {}
+    fn room_made(&mut self, sender: Peer);
 
     /// Takes over a cell with `length` bytes in it, unless the sender cannot have filled it so.
-    fn take_cell(&mut self, _sender: Peer, _cell: Cell, _length: usize) -> Option<*mut u8> {
-        None
-    }
+    fn take_cell(&mut self, sender: Peer, cell: Cell, length: usize) -> Option<*mut u8>;
 }
 
 pub struct Inbound {
@@ -199,7 +197,9 @@ impl LentRing {
         sink: &mut impl Sink,
         senders: &mut impl Senders,
     ) -> Flow {
-        senders.heard_at_length(self.sender);
+        if arrival.control.length() > FEW_LINES {
+            senders.heard_at_length(self.sender);
+        }
         let flow = self.deliver(arrival, sink, senders);
         if self.consumer.report_if_due() {
             senders.room_made(self.sender);

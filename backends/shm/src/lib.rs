@@ -24,7 +24,7 @@ use halyard_hal::{
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use inbound::Inbound;
-use link::{Link, Socket};
+use link::Link;
 use links::Links;
 use mailbox::{INLINE, Mailbox, Shape};
 use segment::Segment;
@@ -44,8 +44,6 @@ pub struct Shm {
     last_written: Option<Peer>,
     /// The keys of `links`, for visiting them in turn.
     attached: Vec<Peer>,
-    /// Detached peers that may still be writing, so that what they hold cannot be reused yet.
-    leaving: Vec<(Peer, Socket)>,
     /// Links whose peer may miss our request for a wake-up.
     unreliable_wakers: usize,
     sockets: Epoll,
@@ -73,7 +71,6 @@ impl Shm {
             polls: 0,
             last_written: None,
             attached: Vec::new(),
-            leaving: Vec::new(),
             unreliable_wakers: 0,
             sockets: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
                 .map_err(|cause| Error::system("create an epoll set", cause))?,
@@ -102,10 +99,10 @@ impl Shm {
     }
 
     fn reclaim_from_departed(&mut self, sink: &mut impl Sink) {
-        for (peer, socket) in self.leaving.extract_if(.., |(_, socket)| socket.hung_up()) {
+        for peer in self.links.departed() {
             self.inbound.drain(peer, sink, &mut self.links);
             self.inbound.reclaim(peer);
-            _ = self.sockets.delete(&socket.0);
+            self.links.remove(peer).inspect(|link| _ = self.sockets.delete(&link.socket.0));
         }
     }
 }
@@ -138,10 +135,9 @@ impl Endpoint for Shm {
 
     fn detach(&mut self, peer: Peer, sink: &mut impl Sink) {
         self.inbound.drain(peer, sink, &mut self.links);
-        if let Some(link) = self.links.remove(peer) {
+        if let Some(link) = self.links.detach(peer) {
             self.unreliable_wakers -= usize::from(!link.takes_barriers());
             self.attached.retain(|&other| other != peer);
-            self.leaving.push((peer, link.socket.clone()));
             self.reclaim_from_departed(sink);
         }
     }
@@ -209,7 +205,7 @@ impl Endpoint for Shm {
     }
 
     fn arm(&mut self) -> Rest {
-        if !self.leaving.is_empty() {
+        if self.links.any_is_leaving() {
             // One of them may have died with the inbox locked: tidy in the poll that follows.
             self.polls |= TIDY_EVERY - 1;
         }

@@ -21,8 +21,8 @@ pub struct Link {
     outbound: Outbound,
     stores: Stores,
     pub cells: BorrowedCells,
-    /// Whether it has sent a long frame since it was last tidied. Then it has mapped our mailbox, and
-    /// is likely to fill a cell of ours in turn.
+    /// Whether it has sent a payload fit for a cell since it was last tidied. Then it has mapped our
+    /// mailbox, and is likely to fill a cell of ours in turn.
     pub answers: bool,
     pub socket: Socket,
     pub process: Option<u32>,
@@ -75,14 +75,19 @@ impl Link {
         header: Header,
         payload: Payload<'_>,
         own_cell: impl FnOnce() -> Option<(Cell, *mut u8)>,
-    ) -> Option<()> {
-        let (producer, length) = (self.outbound.own_ring_mut()?, payload.len());
-        (self.stores.suits_a_cell(length) && producer.has_slot()).then_some(())?;
-        let (cell, bytes) = self.cells.reuse(length).or_else(|| self.answers.then(own_cell)?)?;
+    ) -> bool {
+        let (Some(producer), length) = (self.outbound.own_ring_mut(), payload.len()) else {
+            return false;
+        };
+        if !self.stores.suits_a_cell(length) || !producer.has_slot() {
+            return false;
+        }
+        let own_cell = || if self.answers { own_cell() } else { None };
+        let Some((cell, bytes)) = self.cells.reuse(length).or_else(own_cell) else { return false };
         // SAFETY: the cell is ours until the frame is published, and holds that length.
         unsafe { self.stores.copy_to_cell(payload, bytes) };
         producer.push_cell(header, cell, length);
-        Some(())
+        true
     }
 
     /// Writes a frame whose payload does not fit in a slot.
@@ -137,9 +142,8 @@ impl Link {
 
     /// Gives back what we hold of the peer's and have not used since the last call.
     pub fn tidy(&mut self) {
-        if !std::mem::take(&mut self.answers) {
-            self.cells.give_back();
-        }
+        self.answers = false;
+        self.cells.give_back_if_idle();
         if self.outbound.return_idle_ring() {
             self.wake();
         }
@@ -171,7 +175,6 @@ impl Link {
 }
 
 /// The socket of first contact. A byte on it is a wake-up.
-#[derive(Clone)]
 pub struct Socket(pub Arc<Descriptor>);
 
 impl Socket {

@@ -71,7 +71,7 @@ impl Control {
     }
 
     #[inline]
-    fn length(self) -> usize {
+    pub fn length(self) -> usize {
         (self.0 >> 40) as usize
     }
 }
@@ -79,8 +79,8 @@ impl Control {
 /// A cell of the mailbox of a frame's sender or of its receiver, by index.
 #[derive(Clone, Copy)]
 pub enum Cell {
-    Senders(u8),
-    Receivers(u8),
+    OfSender(u8),
+    OfReceiver(u8),
 }
 
 impl Cell {
@@ -88,8 +88,8 @@ impl Cell {
     #[inline]
     fn pack(self) -> u32 {
         match self {
-            Self::Senders(index) => u32::from(index) << 8 | 1,
-            Self::Receivers(index) => u32::from(index) << 8 | 2,
+            Self::OfSender(index) => u32::from(index) << 8 | 1,
+            Self::OfReceiver(index) => u32::from(index) << 8 | 2,
         }
     }
 
@@ -97,8 +97,8 @@ impl Cell {
     fn unpack(place: u32) -> Option<Self> {
         match place % cpu::LINE as u32 {
             0 => None,
-            1 => Some(Self::Senders((place >> 8) as u8)),
-            _ => Some(Self::Receivers((place >> 8) as u8)),
+            1 => Some(Self::OfSender((place >> 8) as u8)),
+            _ => Some(Self::OfReceiver((place >> 8) as u8)),
         }
     }
 }

@@ -72,7 +72,17 @@ impl Sink for Log {
 /// Senders that the receiver never answers.
 struct Strangers;
 
-impl Senders for Strangers {}
+impl Senders for Strangers {
+    fn heard(&mut self, _: Peer) {}
+
+    fn heard_at_length(&mut self, _: Peer) {}
+
+    fn room_made(&mut self, _: Peer) {}
+
+    fn take_cell(&mut self, _: Peer, _: ring::Cell, _: usize) -> Option<*mut u8> {
+        None
+    }
+}
 
 fn sender(mailbox: Mailbox, number: u32) -> Outbound {
     Outbound::new(mailbox, Peer::from_number(number))
