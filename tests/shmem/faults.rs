@@ -48,9 +48,9 @@ fn heaps_of_different_sizes_are_refused() {
 #[test]
 fn a_wait_on_a_dead_pe_ends_the_job_even_if_the_launcher_does_not_notice() {
     for reach in [Reach::Mapped, Reach::Unmapped, Reach::Tcp] {
-        for case in ["death_in_barrier", "death_in_wait", "death_in_test", "death_with_lock"] {
+        for case in ["in_barrier", "in_wait", "in_test", "before_quiet", "with_lock"] {
             // The shell outlives its PE, which hides the death from the launcher.
-            let script = format!("{} {case}; sleep 600", program("life").display());
+            let script = format!("{} death_{case}; sleep 600", program("life").display());
             let job = Job::new(Launcher::Halyard, 2, reach);
             job.run("sh", &["-c", &script]).output.failed_with(": PE 1");
         }

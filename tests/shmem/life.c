@@ -26,6 +26,18 @@ static void death_in_test(void) {
     while (!shmem_test(&flag, SHMEM_CMP_NE, 0)) {}
 }
 
+static void death_before_quiet(void) {
+    static int process;
+    process = getpid();
+    shmem_barrier_all();
+    int last = shmem_g(&process, pes - 1);
+    die_if_last();
+    while (kill(last, 0) == 0)
+        usleep(1000);
+    shmem_atomic_inc(&flag, pes - 1);
+    shmem_quiet();
+}
+
 static void death_with_lock(void) {
     if (me == pes - 1)
         shmem_set_lock(&lock);
@@ -98,7 +110,7 @@ int main(int argc, char **argv) {
         CASE(death_in_barrier), CASE(death_in_wait),       CASE(death_in_test),
         CASE(death_with_lock),  CASE(exit_before_barrier), CASE(exit_before_wait),
         CASE(global_exit),      CASE(no_finalize),         CASE(busy_target),
-        CASE(long_wait),        CASE(crowded_ring),
+        CASE(long_wait),        CASE(crowded_ring),        CASE(death_before_quiet),
     };
     return run_cases(cases, COUNT(cases), argc, argv);
 }

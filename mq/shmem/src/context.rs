@@ -16,7 +16,7 @@ use crate::constants::{SHMEM_CTX_NOSTORE, SHMEM_CTX_PRIVATE, SHMEM_CTX_SERIALIZE
 use crate::members::Members;
 use crate::segment;
 use crate::team::{self, TeamHandle};
-use crate::world::locked;
+use crate::world::{World, locked};
 
 /// How many contexts a program may create.
 const LIMIT: usize = 1024;
@@ -36,7 +36,28 @@ struct Slot {
     team: AtomicUsize,
     /// Whether the stream has been used since the last quiet.
     unsettled: AtomicBool,
-    stream: Mutex<Option<Box<Context>>>,
+    stream: Mutex<Option<Box<Stream>>>,
+}
+
+struct Stream {
+    context: Context,
+    /// For each PE, whether an operation has been aimed at it.
+    targets: Box<[bool]>,
+}
+
+impl Stream {
+    fn new(world: &World) -> Box<Self> {
+        Box::new(Self { context: world.domain.context(), targets: vec![false; world.size].into() })
+    }
+
+    fn quiet(&mut self, call: Call) {
+        let Err(error) = self.context.quiet() else { return };
+        // The error has only the endpoint's number for a dead peer, which is not the PE's.
+        for pe in (0..self.targets.len()).filter(|&pe| self.targets[pe]) {
+            call.check_at(pe, self.context.check_peer(call.world().peers[pe]));
+        }
+        call.fail(error)
+    }
 }
 
 static SLOTS: [Slot; LIMIT + 2] = [const {
@@ -112,8 +133,9 @@ impl ContextHandle {
         let slot = self.slot(call);
         let mut stream = locked(&slot.stream);
         slot.unsettled.store(true, Relaxed);
-        let stream = stream.get_or_insert_with(|| Box::new(call.world().domain.context()));
-        call.check_at(pe, operation(stream))
+        let stream = stream.get_or_insert_with(|| Stream::new(call.world()));
+        stream.targets[pe] = true;
+        call.check_at(pe, operation(&mut stream.context))
     }
 
     /// Completes the operations that went through the stream.
@@ -130,7 +152,7 @@ impl ContextHandle {
 impl Slot {
     fn settle(&self, call: Call) {
         let mut stream = locked(&self.stream);
-        call.check(stream.as_mut().map_or(Ok(()), |stream| stream.quiet()));
+        stream.iter_mut().for_each(|stream| stream.quiet(call));
         self.unsettled.store(false, Release);
     }
 
@@ -173,7 +195,8 @@ pub fn close_all(call: Call, team: Option<TeamHandle>) {
 pub fn progress_all() -> bool {
     used_slots().filter(|slot| slot.unsettled.load(Relaxed)).fold(false, |moved, slot| {
         let stream = slot.stream.try_lock();
-        moved | stream.is_ok_and(|mut stream| stream.as_mut().is_some_and(|it| it.progress()))
+        moved
+            | stream.is_ok_and(|mut stream| stream.as_mut().is_some_and(|it| it.context.progress()))
     })
 }
 
@@ -210,7 +233,7 @@ pub fn fence(call: Call, context: ContextHandle) {
     if context != ContextHandle::INVALID {
         let slot = context.slot(call);
         if slot.unsettled.load(Acquire) {
-            locked(&slot.stream).iter_mut().for_each(|stream| stream.fence());
+            locked(&slot.stream).iter_mut().for_each(|stream| stream.context.fence());
         }
         atomic::fence(Release);
     }
