@@ -2,6 +2,7 @@
 #include "rig.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -79,10 +80,13 @@ TEST(nothing_is_held_that_a_kill_would_leave_behind) {
     DIR *descriptors = opendir("/proc/self/fd");
     for (struct dirent *entry; (entry = readdir(descriptors));) {
         int number = atoi(entry->d_name);
-        if (number > STDERR_FILENO && number != dirfd(descriptors)) {
-            CHECK(readlinkat(dirfd(descriptors), entry->d_name, line, sizeof line) > 0);
+        if (number <= STDERR_FILENO || number == dirfd(descriptors))
+            continue;
+        /* A service thread may still be closing what a handshake needed. */
+        if (readlinkat(dirfd(descriptors), entry->d_name, line, sizeof line) < 0)
+            EQUAL(errno, ENOENT);
+        else
             CHECK(line[0] != '/' || strncmp(line, "/memfd:", 7) == 0);
-        }
     }
 }
 
@@ -176,12 +180,17 @@ static unsigned char *untouched(size_t length) {
     return memory;
 }
 
-/* Marks every 64 MiB tell the offsets apart, and the rest of the source costs no memory. */
+/* Marks every 64 MiB tell the offsets apart. Between them the source costs no memory, and the
+ * destination is the same pages over and over. */
 TEST(message_goes_past_4_gib) {
-    const size_t length = (1ull << 32) + 1, step = 64 << 20;
+    const size_t length = (1ull << 32) + 1, step = 64 << 20, page = getpagesize();
     unsigned char *out = untouched(length), *in = untouched(length + 1);
     for (size_t at = 0; at < length; at += step)
         out[at] = (unsigned char)(at / step + 1);
+    int between = memfd_create("between", 0), kind = MAP_SHARED | MAP_FIXED | MAP_POPULATE;
+    OK(ftruncate(between, step - page));
+    for (size_t at = page; at < length; at += step)
+        CHECK(mmap(in + at, step - page, PROT_READ | PROT_WRITE, kind, between, 0) == in + at);
     open_pair();
     OK(fi_trecv(right.ep, in, length + 1, NULL, left.address, 0, 0, NULL));
     OK(fi_tsend(left.ep, out, length, NULL, right.address, 0, NULL));
