@@ -9,7 +9,7 @@ use std::process::{self, Command};
 use std::thread;
 
 use halyard::Endpoint;
-use halyard_tests::{Output, Run, again, report_skip, role};
+use halyard_tests::{DEADLINE, Output, Run, again, report_skip, role};
 use nix::sched::{CloneFlags, setns, unshare};
 
 /// Runs `test` in a process of its own, where [`Host::new`] works.
@@ -36,8 +36,9 @@ pub fn isolated_output(test: impl FnOnce()) -> Option<Output> {
     let again = again("isolated");
     let variables = again.get_envs().filter_map(|(name, value)| Some((name, value?)));
     let mut command = unshare();
-    let output =
-        command.arg(again.get_program()).args(again.get_args()).envs(variables).run().succeeded();
+    command.arg(again.get_program()).args(again.get_args()).envs(variables);
+    // Each of the test's waits has the usual limit, and some tests have thousands.
+    let output = command.run_within(4 * DEADLINE).succeeded();
     assert!(output.stdout.contains("1 passed"), "{output}");
     Some(output)
 }
