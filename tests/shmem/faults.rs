@@ -72,7 +72,8 @@ fn global_exit_flushes_output_and_sets_the_jobs_status_under_each_launcher() {
         let output =
             Job::new(launcher, 3, Reach::Mapped).run(program("life"), &["global_exit"]).output;
         assert_eq!(output.status.code(), Some(42), "{output}");
-        // The others may drop what a rank wrote just before it aborted.
-        assert!(matches!(launcher, Launcher::Mpi(_)) || output.stdout == "buffered", "{output}");
+        // Open MPI's launchers promise nothing of what a rank wrote just before it aborted.
+        let may_drop = matches!(launcher, Launcher::Mpi(mpi) if mpi.is_open_mpi());
+        assert!(may_drop || output.stdout == "buffered", "{output}");
     }
 }

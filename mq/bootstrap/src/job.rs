@@ -7,7 +7,7 @@ use std::{env, process, thread};
 
 use halyard_hal::{Error, ErrorKind, Result};
 
-use crate::{pmi, pmix};
+use crate::{output, pmi, pmix};
 
 /// What a launcher offers its ranks: a store of keys and values, and a barrier that publishes them.
 pub(crate) trait Launcher: Send + Sync {
@@ -96,7 +96,8 @@ impl Job {
 
     /// Prints `message`, unless it is empty, and ends every rank. The job's exit status is `code`.
     ///
-    /// C streams are flushed, but exit handlers do not run: they could wait for other ranks.
+    /// C streams are flushed, and the launcher gets a few seconds to read them. Exit handlers do
+    /// not run: they could wait for other ranks.
     pub fn abort(&self, code: i32, message: impl Display) -> ! {
         let message = message.to_string();
         // SAFETY: a null stream means all of them.
@@ -105,6 +106,7 @@ impl Job {
             halyard_config::error!("{message}");
         }
         if let Some(launcher) = &self.launcher {
+            output::await_reader();
             launcher.abort(code);
         }
         // SAFETY: `_exit` has no preconditions.

@@ -14,6 +14,7 @@
 mod job;
 #[doc(hidden)]
 pub mod launch;
+mod output;
 mod pmi;
 mod pmix;
 
