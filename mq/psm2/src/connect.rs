@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
-use halyard::{Address, Deadline, Error, ErrorKind, Peer};
+use halyard::{Address, Deadline, ErrorKind, Peer};
 use halyard_config::Origin;
 
 use crate::abi::{Out, array, given, room};
@@ -37,17 +37,12 @@ impl State {
     fn reach(&mut self, id: u64, uuid: Uuid) -> halyard::Result<Option<Peer>> {
         let peer = self.engine.add_peer(&Address::from_short(id, uuid))?;
         let linked = match self.engine.connect(peer) {
-            Ok(false) if peer == THIS => {
-                let text =
-                    "an endpoint reaches itself only by \"self\"; add it to HALYARD_BACKENDS";
-                return Err(Error::new(ErrorKind::Unreachable, text));
-            }
             Ok(linked) => linked,
             // It needed no call of ours to connect, send and close, and its messages are waiting.
             Err(error) if error.kind() == ErrorKind::PeerLost => true,
             Err(error) => {
                 // So that a later try dials again.
-                if self.remotes.get(peer).is_none() {
+                if peer != THIS && self.remotes.get(peer).is_none() {
                     self.engine.remove_peer(peer)?;
                 }
                 return Err(error);

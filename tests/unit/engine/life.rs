@@ -139,3 +139,41 @@ fn bad_setting_fails_the_open_and_names_itself() {
     let error = builder(&[("BACKENDS", "self,smh")]).open().unwrap_err().to_string();
     assert!(error.contains("did you mean \"shm\""), "{error}");
 }
+
+#[test]
+fn endpoint_without_self_says_that_it_cannot_reach_itself() {
+    in_time(|| {
+        let endpoint = builder(&[("BACKENDS", "shm")]).open().unwrap();
+        let this = endpoint.add_peer(&endpoint.address()).unwrap();
+        let (from, patience) = (Selector::ANY.from(this), Duration::from_secs(1));
+        for error in [
+            endpoint.send(this, 0, &[]).unwrap_err(),
+            endpoint.connect(this, patience).unwrap_err(),
+            endpoint.receive(from, &mut [], patience).unwrap_err(),
+            endpoint.probe(from, patience).unwrap_err(),
+        ] {
+            assert!(error.to_string().contains("HALYARD_BACKENDS"), "{error}");
+        }
+        assert!(endpoint.lost_peers().is_empty());
+    });
+}
+
+#[test]
+fn removed_peer_leaves_no_active_message_in_the_way_of_others() {
+    in_time(|| {
+        let (pair, (handled, sources)) = (Pair::new(&[]), std::sync::mpsc::channel());
+        pair.receiver.on_active(0, move |_, message| handled.send(message.source).unwrap());
+        // Nobody handles the first, so the second waits behind it.
+        [9, 0]
+            .into_iter()
+            .for_each(|number| pair.sender.send_active(pair.to, number, &[]).unwrap());
+        pair.until(|| {
+            (pair.receiver.statistics().get("backends.shm.messages_received") == 2).then_some(())
+        });
+        pair.receiver.remove_peer(pair.from).unwrap();
+        let this = pair.receiver.add_peer(&pair.receiver.address()).unwrap();
+        pair.receiver.send_active(this, 0, &[]).unwrap();
+        pair.receiver.progress();
+        assert_eq!(Vec::from_iter(sources.try_iter()), [this]);
+    });
+}

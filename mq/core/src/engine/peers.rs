@@ -30,6 +30,7 @@ impl Engine {
         self.state.fail(peer, Error::new(ErrorKind::PeerLost, "it was removed"));
         self.detach_failed();
         self.state.discard_messages_from(peer);
+        self.state.actives.retain(|message| message.source != peer);
         self.state.links.remove(peer);
         self.state.service.forget(peer);
         Ok(())
@@ -37,8 +38,7 @@ impl Engine {
 
     /// Starts connecting to `peer` if that has not begun, and says whether it is done.
     pub fn connect(&mut self, peer: Peer) -> Result<bool> {
-        let link = self.state.dial(peer)?;
-        link.lost.clone().map_or(Ok(link.route.is_some()), Err)
+        Ok(self.state.dial_to_hear(peer)?.route.is_some())
     }
 
     /// The address of `peer`, which may be one that dialled in.
@@ -189,6 +189,15 @@ impl State {
             }
         }
         Ok(self.links.of(peer))
+    }
+
+    /// Like [`State::dial`], but an error if nothing more can come from `peer`.
+    #[cold]
+    pub(super) fn dial_to_hear(&mut self, peer: Peer) -> Result<&mut Link> {
+        let link = self.dial(peer)?;
+        // What an endpoint cannot send itself, it will not receive.
+        let silent = if peer == THIS { &link.deaf } else { &link.lost };
+        silent.clone().map_or(Ok(link), Err)
     }
 
     /// The error for operations on `peer`, which `cause` ends.

@@ -277,15 +277,10 @@ impl State {
             return Ok(Some(index));
         }
         if let Some(source) = source.filter(|_| !self.can_hear_from(source)) {
-            self.await_source(source)?;
+            self.dial_to_hear(source)?;
         }
         self.excuse_senders_for(source);
         Ok(None)
-    }
-
-    #[cold]
-    fn await_source(&mut self, source: Peer) -> Result<()> {
-        self.dial(source)?.lost.clone().map_or(Ok(()), Err)
     }
 
     #[inline]
