@@ -1,10 +1,12 @@
 //! The engine through its safe API, over `self`, `shm` and `tcp`.
 
 mod allocation;
+mod closing;
 mod flow;
 mod life;
 mod messages;
 mod processes;
+mod sleepers;
 mod waits;
 
 use std::time::{Duration, Instant};

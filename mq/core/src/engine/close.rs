@@ -1,9 +1,8 @@
 //! Closing: what was accepted for sending is seen out, within a time limit.
 
-use std::iter;
 use std::time::Duration;
 
-use halyard_hal::{Completion, Error, ErrorKind, MatchedQueue, Outcome, Result};
+use halyard_hal::{Envelope, Error, ErrorKind, MatchedQueue, Peer, Result};
 
 use super::Engine;
 use super::wire::Frame;
@@ -12,13 +11,22 @@ use crate::wait::{Deadline, Wait};
 impl Engine {
     /// Whether every send is complete, and would arrive even if this process ended now.
     pub fn is_flushed(&mut self) -> bool {
+        if self.state.sends.len() > 0 {
+            return false;
+        }
+        self.state.flushing = self.unflushed_peer().is_some();
+        !self.state.flushing
+    }
+
+    /// A peer for which frames of completed operations have yet to leave.
+    fn unflushed_peer(&mut self) -> Option<Peer> {
         // Of our own frames, only a confirmation completes anything at the other end.
         let confirms = |frame: &Frame| matches!(frame, Frame::Done(_));
-        self.state.sends.len() == 0
-            && self.state.links.iter().all(|(peer, link)| {
-                !link.notices.iter().any(confirms)
-                    && link.route.is_none_or(|route| self.backends.flushed(route.lane, peer))
-            })
+        let unflushed = self.state.links.iter().find(|&(peer, link)| {
+            link.notices.iter().any(confirms)
+                || link.route.is_some_and(|route| !self.backends.flushed(route.lane, peer))
+        });
+        unflushed.map(|(peer, _)| peer)
     }
 
     /// Waits up to `HALYARD_CLOSE_TIMEOUT` for pending sends, writes the statistics, and closes.
@@ -58,8 +66,10 @@ impl Engine {
         }
         // A sender waits to hear that we have read its GPU.
         self.state.await_landings();
-        let lingered = !self.is_flushed();
-        let flushed = !lingered || self.linger();
+        let result = match self.is_flushed() || self.linger() {
+            true => self.state.failure_in_closing.take().map_or(Ok(()), Err),
+            false => Err(self.unsent()),
+        };
         if let Some(directory) = &self.settings.stats {
             self.statistics().record(directory);
         }
@@ -67,23 +77,12 @@ impl Engine {
         for (peer, _) in self.state.links.iter() {
             self.state.service.hang_up(peer);
         }
-        let failure = |completion: Completion| match completion.outcome {
-            Outcome::Failed(error) => Some(error),
-            _ => None,
-        };
-        match flushed {
-            true if lingered => {
-                iter::from_fn(|| self.next_completion()).find_map(failure).map_or(Ok(()), Err)
-            }
-            true => Ok(()),
-            false => Err(self.unsent()),
-        }
+        result
     }
 
     fn linger(&mut self) -> bool {
         // Two endpoints that close with offers to each other must not wait for each other.
         self.state.abandon_all_receives();
-        while self.next_completion().is_some() {}
         let linked = self.state.links.iter().filter(|(_, link)| link.dialled);
         for peer in linked.map(|(peer, _)| peer).collect::<Vec<_>>() {
             self.state.notify(peer, Frame::Goodbye);
@@ -105,16 +104,16 @@ impl Engine {
         }
     }
 
-    fn unsent(&self) -> Error {
-        let sends = self.state.sends.find_all(|_| true);
-        let example = sends.first().map_or(String::new(), |&index| {
-            let envelope = self.state.sends[index].envelope;
-            format!(
-                ", such as tag {:?} to {}",
-                envelope.tag,
-                self.state.service.describe(envelope.peer)
-            )
-        });
+    fn unsent(&mut self) -> Error {
+        let example = match self.state.sends.find_all(|_| true).first() {
+            Some(&index) => {
+                let Envelope { peer, tag, .. } = self.state.sends[index].envelope;
+                format!(", such as tag {tag:?} to {}", self.state.service.describe(peer))
+            }
+            None => self.unflushed_peer().map_or(String::new(), |peer| {
+                format!(", such as the last to {}", self.state.service.describe(peer))
+            }),
+        };
         let message = format_args!(
             "closed with messages that were not received within HALYARD_CLOSE_TIMEOUT ({:?}){example}",
             self.settings.close_timeout

@@ -91,7 +91,11 @@ struct State {
     pool: Pool,
     counters: Counters,
     books: Box<Books>,
+    /// Whether a flush has found that only frames already sent are in its way.
+    flushing: bool,
     closing: bool,
+    /// Why the first send that failed while closing did.
+    failure_in_closing: Option<Error>,
     service: Service,
     gpu: Box<Gpu>,
 }
@@ -147,7 +151,9 @@ impl Engine {
             pool: Pool::default(),
             counters: Counters::default(),
             books: Box::default(),
+            flushing: false,
             closing: false,
+            failure_in_closing: None,
             gpu: Gpu::new(settings, domain.clone(), service.handle()),
             service,
         };
@@ -192,6 +198,14 @@ impl Engine {
             self.sleeper.set_alarm();
         }
         true
+    }
+
+    /// For a thread about to sleep while another, which armed earlier, watches the descriptor. That
+    /// one knows nothing of a frame that a probe has queued since, nor of a flush, so it must wake.
+    pub(crate) fn remind_watcher(&mut self) {
+        if std::mem::take(&mut self.state.flushing) || self.state.chores {
+            self.sleeper.set_alarm();
+        }
     }
 
     /// [`MatchedQueue::next_completion`] for hot paths: `read` sees the completion where it lies.

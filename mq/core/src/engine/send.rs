@@ -252,8 +252,17 @@ impl State {
         link.streams.clear();
         link.refresh();
         for index in self.sends.find_all(|send| send.envelope.peer == peer) {
-            self.finish_send(index, Outcome::Failed(error.clone()));
+            self.fail_send(index, error.clone());
         }
+    }
+
+    /// Fails a send that is in no queue.
+    #[cold]
+    pub(super) fn fail_send(&mut self, index: u32, error: Error) {
+        if self.closing {
+            self.failure_in_closing.get_or_insert_with(|| error.clone());
+        }
+        self.finish_send(index, Outcome::Failed(error));
     }
 }
 

@@ -196,6 +196,7 @@ impl<T: AsMut<Engine>, L: RawMutex> Shared<T, L> {
             return Some(found);
         }
         if guard.watcher != Watcher::None {
+            guard.value.as_mut().remind_watcher();
             // Taken before unlocking, so that the watcher cannot wake in between unnoticed.
             let count = wakings();
             drop(guard);

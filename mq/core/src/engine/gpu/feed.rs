@@ -268,7 +268,7 @@ impl State {
         let error =
             Error::new(cause.kind(), format_args!("cannot read a message from its GPU: {cause}"));
         self.notify(peer, Frame::Abort(order.receive));
-        self.finish_send(order.send.index(), Outcome::Failed(error));
+        self.fail_send(order.send.index(), error);
         true
     }
 
