@@ -29,7 +29,7 @@ const SLEEPS_PER_CHECK: u32 = 1024;
 ///
 /// While one is pending, no thread may make a CUDA call that both waits for the GPU and keeps others
 /// out of the driver, as `cudaFree` does. Dropping the queue waits up to `HALYARD_CLOSE_TIMEOUT`,
-/// and then cancels what is left.
+/// and then cancels what is left. Cancelling a send that is already offered waits for its receiver.
 pub struct StreamQueue {
     shared: Arc<Shared>,
     /// The numbers of the last gate, and of the last that has a step.
