@@ -20,6 +20,8 @@ pub struct Peers {
     peers: Vec<Option<Peer>>,
     /// By peer: the `fi_addr_t` under which it was last inserted.
     sources: Vec<u64>,
+    /// Whether a peer has ever had two of them at once.
+    has_aliases: bool,
 }
 
 impl Peers {
@@ -37,7 +39,8 @@ impl Peers {
 impl State {
     fn learn(&mut self, index: usize, name: &Address) -> Result {
         let peer = self.engine.add_peer(name)?;
-        let Peers { peers, sources } = &mut self.addresses;
+        self.addresses.has_aliases |= self.addresses.source(peer) != FI_ADDR_NOTAVAIL;
+        let Peers { peers, sources, .. } = &mut self.addresses;
         peers.resize(peers.len().max(index + 1), None);
         sources.resize(sources.len().max(peer.index() + 1), FI_ADDR_NOTAVAIL);
         (peers[index], sources[peer.index()]) = (Some(peer), index as u64);
@@ -46,11 +49,12 @@ impl State {
 
     /// The engine keeps the peer, since MPIs remove one while their last sends to it are under way.
     fn forget(&mut self, index: usize) {
-        let Peers { peers, sources } = &mut self.addresses;
+        let Peers { peers, sources, has_aliases } = &mut self.addresses;
         if let Some(peer) = peers.get_mut(index).and_then(Option::take)
             && sources[peer.index()] == index as u64
         {
-            sources[peer.index()] = FI_ADDR_NOTAVAIL;
+            let alias = has_aliases.then(|| peers.iter().position(|&it| it == Some(peer)));
+            sources[peer.index()] = alias.flatten().map_or(FI_ADDR_NOTAVAIL, |it| it as u64);
         }
     }
 }

@@ -77,6 +77,20 @@ TEST(addresses_are_inserted_looked_up_and_removed) {
     EQUAL(success(right.cq).op_context, 1);
 }
 
+TEST(sender_that_was_inserted_twice_keeps_the_address_that_is_left) {
+    char name[64];
+    fi_addr_t second, source;
+    open_pair();
+    OK(fi_getname(&left.ep->fid, name, &(size_t){sizeof name}));
+    EQUAL(fi_av_insert(av, name, 1, &second, 0, NULL), 1);
+    OK(fi_av_remove(av, &second, 1, 0));
+    OK(fi_trecv(right.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
+    PERSIST(fi_tinject(left.ep, NULL, 0, right.address, 0));
+    while (fi_cq_readfrom(right.cq, &(struct fi_cq_tagged_entry){0}, 1, &source) == -FI_EAGAIN)
+        progress();
+    EQUAL(source, left.address);
+}
+
 TEST(each_format_fills_its_own_entry_and_no_more) {
     static const size_t sizes[] = {
         [FI_CQ_FORMAT_CONTEXT] = sizeof(struct fi_cq_entry),
