@@ -3,6 +3,7 @@
 #include "pair.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 enum { LARGE = 1 << 20 };
 
@@ -264,6 +265,42 @@ static int misuse(void) {
     return end_pair();
 }
 
+static psm2_mq_req_t *guarded;
+
+/* Holds up the first store to `guarded`, as the scheduler might. */
+static void dawdle(int signal) {
+    (void)signal;
+    poll(NULL, 0, 200);
+    mprotect(guarded, sizeof *guarded, PROT_READ | PROT_WRITE);
+}
+
+/* Ends two requests. The context of each is the place that was given for it. */
+static void *reap(void *unused) {
+    psm2_mq_req_t request;
+    psm2_mq_status_t status;
+    for (int reaped = 0; reaped < 2; reaped++) {
+        while (psm2_mq_ipeek(mq, &request, &status) != PSM2_OK)
+            sched_yield();
+        MUST(*(psm2_mq_req_t *)status.context == request);
+        OK(psm2_mq_test(&request, NULL));
+    }
+    return unused;
+}
+
+static int handover(void) {
+    psm2_mq_req_t receive;
+    pthread_t reaper;
+    start_pair();
+    guarded = mmap(NULL, sizeof *guarded, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    MUST(guarded != MAP_FAILED && sysv_signal(SIGSEGV, dawdle) != SIG_ERR);
+    OK(psm2_mq_irecv(mq, 1, ALL_BITS, 0, incoming, 8, &receive, &receive));
+    swap(0);
+    MUST(pthread_create(&reaper, NULL, reap, NULL) == 0);
+    OK(psm2_mq_isend(mq, peers[!rank], PSM2_MQ_FLAG_SENDSYNC, 1, outgoing, 8, guarded, guarded));
+    MUST(pthread_join(reaper, NULL) == 0);
+    return end_pair();
+}
+
 int main(int argc, char **argv) {
 #define CASE(name) {#name, name}
     struct {
@@ -272,7 +309,7 @@ int main(int argc, char **argv) {
     } cases[] = {
         CASE(wrong_job), CASE(timeouts),     CASE(reconnection),   CASE(early_close),
         CASE(death),     CASE(threads),      CASE(active_flood),   CASE(several_endpoints),
-        CASE(misuse),    CASE(receive_thread), CASE(counters_and_queries),
+        CASE(misuse),    CASE(receive_thread), CASE(counters_and_queries), CASE(handover),
     };
     for (int at = 0; argc == 2 && at < COUNT(cases); at++)
         if (!strcmp(argv[1], cases[at].name))

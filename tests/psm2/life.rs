@@ -66,6 +66,11 @@ fn threads_may_share_a_queue() {
 }
 
 #[test]
+fn send_stores_its_request_before_another_thread_can_find_it() {
+    passes("handover", 2);
+}
+
+#[test]
 fn active_messages_keep_their_order_and_complete_after_their_handler() {
     passes("active_flood", 1200);
 }

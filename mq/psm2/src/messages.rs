@@ -56,8 +56,11 @@ unsafe fn send(
         let handle = state.requests.take(stage, false, record);
         // SAFETY: as above.
         unsafe { state.send_in_turn(handle, peer, flags) }?;
-        drop(state);
-        let Some(request) = request else { return await_send(handle) };
+        let Some(request) = request else {
+            drop(state);
+            return await_send(handle);
+        };
+        // Under the lock, or another thread could end the request and reuse its place first.
         request.write(handle);
         return Ok(Code::OK);
     }
