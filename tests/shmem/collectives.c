@@ -122,11 +122,19 @@ static void active_sets_work_side_by_side(void) {
         CHECK(sync[at] == SHMEM_SYNC_VALUE);
 }
 
+static void a_pe_with_nothing_to_collect_needs_no_source(void) {
+    source[0] = me;
+    CHECK(shmem_long_collect(SHMEM_TEAM_WORLD, dest, me % 2 ? source : NULL, me % 2) == 0);
+    for (int at = 0; at < pes / 2; at++)
+        CHECK(dest[at] == 2 * at + 1);
+}
+
 int main(int argc, char **argv) {
     const struct test_case cases[] = {
         CASE(predefined_teams_work),       CASE(a_teams_context_uses_its_numbers),
         CASE(a_grid_has_rows_and_columns), CASE(long_arrays_reduce_in_place),
         CASE(unusual_types_reduce),        CASE(active_sets_work_side_by_side),
+        CASE(a_pe_with_nothing_to_collect_needs_no_source),
     };
     return run_cases(cases, COUNT(cases), argc, argv);
 }

@@ -1,7 +1,7 @@
 //! Barriers, and the collectives that move data.
 //!
-//! Each PE fetches what it needs between two meetings: the first says that every source is ready,
-//! and the second that every source is free. So no PE's `dest` is written before it makes the call.
+//! Data moves between two meetings: the first says that every PE's arrays are ready, and the second
+//! that they are free again. So no PE's `dest` is written before it makes the call.
 
 use std::ffi::c_int;
 
@@ -74,23 +74,18 @@ pub fn collect(call: Call, scope: Scope, data: Data) -> c_int {
     scope.run(call, |group| concatenate(group, data, &group.exchange(data.bytes() as u64)))
 }
 
-/// Fetches the members' ready sources, of these `lengths`, one after another into `dest`.
+/// Joins the members' sources, of these `lengths`, in each `dest`. Each member puts its own, since
+/// one with nothing to give may have a null source, and so cannot tell where the others are.
 fn concatenate(group: &Group, data: Data, lengths: &[u64]) {
-    let mut total = 0usize;
-    let mut starts = Vec::with_capacity(lengths.len());
-    for &length in lengths {
-        starts.push(total);
-        total = total.saturating_add(length as usize);
-    }
-    if total > 0 {
-        Place::of(group.call, "dest", data.dest, total);
+    let sum = |lengths: &[u64]| lengths.iter().fold(0u64, |sum, &it| sum.saturating_add(it));
+    let length = data.bytes();
+    if length > 0 {
+        let dest = Place::of(group.call, "dest", data.dest, sum(lengths) as usize);
+        let mine = dest.plus(sum(&lengths[..group.me]) as usize);
+        Source::of(group.call, data.source, length);
         for member in group.in_turn() {
-            let length = lengths[member] as usize;
-            let source = Source::of(group.call, data.source, length);
             // SAFETY: both arrays were checked, and the barrier ends the loan.
-            unsafe {
-                group.route(member).get(source, data.dest.add(starts[member]), length, NONBLOCKING);
-            }
+            unsafe { group.route(member).put(mine, data.source, length, NONBLOCKING) };
         }
     }
     group.barrier();
