@@ -6,7 +6,7 @@ use std::process::Command;
 
 use halyard_tests::{Mpi, Run, Scratch, Stats, compile, repository, require, staged};
 
-const GROUPS: [&str; 4] = ["objects", "messages", "memory", "faults"];
+const GROUPS: [&str; 5] = ["objects", "messages", "memory", "waits", "faults"];
 
 /// Runs every test of these `groups` on the libfabric in `libraries`, or else the system's.
 fn pass(groups: &[&str], libraries: Option<&Path>, settings: &[(&str, &str)]) -> Stats {
@@ -31,19 +31,19 @@ fn calls_and_faults_behave_on_the_systems_libfabric() {
 #[test]
 fn calls_behave_on_libfabric_2() {
     require!(Mpi::OpenMpi5);
-    pass(&GROUPS[..3], Some(&Mpi::OpenMpi5.prefix().join("lib")), &[]).assert_carried("shm", 100);
+    pass(&GROUPS[..4], Some(&Mpi::OpenMpi5.prefix().join("lib")), &[]).assert_carried("shm", 100);
 }
 
 #[test]
 fn calls_behave_without_cross_memory_attach() {
-    let stats = pass(&GROUPS[1..3], None, &[("HALYARD_SHM_CMA", "no")]);
+    let stats = pass(&GROUPS[1..4], None, &[("HALYARD_SHM_CMA", "no")]);
     assert_eq!(stats.sum("/one_sided/cross_memory/operations"), 0);
     assert!(stats.sum("/rendezvous/bytes_streamed") > 0, "{stats:?}");
 }
 
 #[test]
 fn calls_behave_over_tcp() {
-    pass(&GROUPS[1..3], None, &crate::OVER_TCP).assert_carried("tcp", 100);
+    pass(&GROUPS[1..4], None, &crate::OVER_TCP).assert_carried("tcp", 100);
 }
 
 #[test]

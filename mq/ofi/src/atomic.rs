@@ -192,7 +192,7 @@ impl Arrays<'_> {
             each::<W>(self.operands).zip(each::<W>(self.expected)).zip(each::<W>(self.results));
         let parts = places.zip(local).take(self.count(operation));
         let kind = FI_ATOMIC | if self.family == PLAIN { FI_WRITE } else { FI_READ };
-        let state = &mut *endpoint.core.lock();
+        let state = &mut *endpoint.enter();
         // SAFETY: the caller's promise.
         state.start_one_sided(call, kind, parts, |context, peer, part, notify| unsafe {
             let ((key, address), ((operand, expected), result)) = part;

@@ -4,6 +4,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::ops::DerefMut;
 use std::sync::{Arc, Mutex};
 
 use halyard::raw::Shared;
@@ -78,6 +79,14 @@ pub extern "C" fn open(
 }
 
 impl Endpoint {
+    /// Locks the state, to start or cancel an operation.
+    #[inline(always)]
+    pub fn enter(&self) -> impl DerefMut<Target = State> {
+        let mut state = self.core.lock();
+        state.ring_bells();
+        state
+    }
+
     fn enable(&self) -> Result {
         require(self.has_addresses.get(), FI_ENOAV)?;
         let state = self.core.lock();
@@ -188,7 +197,7 @@ unsafe extern "C" fn name(endpoint: &Endpoint, into: *mut u8, room: &mut usize) 
 }
 
 extern "C" fn cancel(endpoint: &Endpoint, context: Context) -> isize {
-    status(|| endpoint.core.lock().cancel(context))
+    status(|| endpoint.enter().cancel(context))
 }
 
 fn is_the_option(level: c_int, name: c_int) -> Result {

@@ -113,7 +113,7 @@ impl Endpoint {
         context: Context,
         given: Option<u64>,
     ) -> Result {
-        let state = &mut *self.core.lock();
+        let state = &mut *self.enter();
         let (peer, flags) = (state.addresses.peer(to)?, state.transmit.flags(given));
         // MPICH makes `FI_DELIVERY_COMPLETE` the default for the sake of its writes. Its sends would
         // deadlock if they waited for a receive, so only a flag on the call itself does that.
@@ -161,7 +161,7 @@ impl Endpoint {
     #[inline(always)]
     pub unsafe fn inject(&self, span: Span, to: u64, label: Label) -> Result {
         require(span.len() <= MAX_INJECT, FI_EMSGSIZE)?;
-        let mut state = self.core.lock();
+        let mut state = self.enter();
         let peer = state.addresses.peer(to)?;
         // SAFETY: the caller's promise.
         if unsafe { state.engine.inject(peer, label.encode(), span) }? {
@@ -256,6 +256,7 @@ impl State {
 
     #[inline(never)]
     pub fn finish_message(&mut self, mut entry: Entry, unusual: Option<Outcome>) {
+        self.ring_bells();
         let discarded = entry.flags & FI_DISCARD != 0;
         entry.flags &= !FI_DISCARD;
         let failure = match unusual.unwrap_or(Outcome::Done) {

@@ -2,7 +2,8 @@
 //! completes when the last of those has taken effect at the peer.
 //!
 //! A write's completion data follows it as an active message: the data for a handler, and the
-//! write's length for a payload.
+//! write's length for a payload. Such a write completes when that has left too, since its program may
+//! then make no more calls.
 
 use std::time::Instant;
 
@@ -20,6 +21,16 @@ pub struct OneSided {
     /// `None` once the endpoint has closed.
     context: Option<one_sided::Context>,
     operations: Slab<Operation>,
+    /// Operations that have ended, and that a later poll is to report.
+    held: Vec<(Entry, Hold)>,
+}
+
+enum Hold {
+    /// Its notice to this peer may still be queued in the engine.
+    Announcing(Peer),
+    /// A counter's wait ends only at a failure that is counted during it. So none may be counted in
+    /// a call that starts an operation.
+    Failed(Error),
 }
 
 struct Operation {
@@ -73,12 +84,12 @@ impl Call {
 
 impl OneSided {
     pub fn new(domain: one_sided::Domain) -> Self {
-        Self { context: Some(domain.context()), operations: Slab::new() }
+        Self { context: Some(domain.context()), operations: Slab::new(), held: Vec::new() }
     }
 
     #[inline(always)]
     pub fn is_busy(&self) -> bool {
-        !self.operations.is_empty()
+        !self.operations.is_empty() || !self.held.is_empty()
     }
 }
 
@@ -96,7 +107,7 @@ impl State {
         let peer = self.addresses.peer(call.peer)?;
         let reported =
             if call.silent { 0 } else { self.transmit.flags(call.flags) & FI_COMPLETION };
-        let OneSided { context, operations } = &mut self.one_sided;
+        let OneSided { context, operations, .. } = &mut self.one_sided;
         let context = context.as_mut().ok_or(Errno(FI_EOPBADSTATE))?;
         let (notify, mut parts_left) = (Notify::completion(operations.vacant_key() as u64), 0);
         let started = parts.try_for_each(|part| {
@@ -124,7 +135,14 @@ impl State {
     pub fn collect_one_sided(&mut self) {
         self.one_sided.context.as_mut().map(one_sided::Context::progress);
         self.take_finished_parts();
+        for (entry, hold) in std::mem::take(&mut self.one_sided.held) {
+            match hold {
+                Hold::Announcing(peer) => self.finish_announcing(entry, peer),
+                Hold::Failed(error) => self.fail(entry, error.into()),
+            }
+        }
         while let Some(notice) = self.engine.next_active() {
+            self.ring_bells();
             let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA | FI_COMPLETION;
             let length = notice.payload.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
             let (source, data, length) = (notice.source, notice.handler.into(), length as usize);
@@ -137,12 +155,13 @@ impl State {
     pub fn finish_one_sided_before_closing(&mut self) {
         let limit = self.engine.settings().close_timeout;
         let (start, mut pause) = (Instant::now(), Pause::default());
-        while self.one_sided.is_busy() && start.elapsed() < limit {
+        while !self.one_sided.operations.is_empty() && start.elapsed() < limit {
             self.collect_one_sided();
             pause.once();
         }
         self.one_sided.context = None;
         self.one_sided.operations.clear();
+        self.one_sided.held.clear();
     }
 
     fn take_finished_parts(&mut self) {
@@ -164,8 +183,17 @@ impl State {
             self.engine.send_active(operation.peer, data, &(length as u64).to_le_bytes()).err()
         };
         match operation.failure.or_else(announce) {
-            Some(error) => self.fail(entry, error.into()),
+            Some(error) => self.one_sided.held.push((entry, Hold::Failed(error))),
+            None if operation.notice.is_some() => self.finish_announcing(entry, operation.peer),
             None => self.succeed(entry),
+        }
+    }
+
+    fn finish_announcing(&mut self, entry: Entry, peer: Peer) {
+        if self.engine.has_queued_active(peer) {
+            self.one_sided.held.push((entry, Hold::Announcing(peer)));
+        } else {
+            self.succeed(entry);
         }
     }
 }

@@ -4,12 +4,13 @@ use std::ffi::{CStr, c_char, c_int};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use halyard::Error;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::abi::*;
 use crate::boundary::*;
@@ -24,13 +25,29 @@ pub const MAX_EXPLANATION: usize = 256;
 pub struct Queue {
     head: fid_cq,
     pub members: Members,
-    /// Watches the members' descriptors, if the program may ask for one.
-    descriptor: Option<Epoll>,
+    /// `None` unless the program may ask for one.
+    descriptor: Option<Waitable>,
     signalled: AtomicBool,
     /// What the last failure's `err_data` may point to.
     explanation: Mutex<[u8; MAX_EXPLANATION]>,
     /// Whether the program's `fi_cq_err_entry` ends in `src_addr`.
     failures_have_source: bool,
+}
+
+struct Waitable {
+    /// Watches the bell and the members' descriptors.
+    epoll: Epoll,
+    /// Rung for what the program's other threads bring about.
+    bell: Arc<EventFd>,
+}
+
+impl Waitable {
+    fn new() -> nix::Result<Self> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        Ok(Self { epoll, bell: Arc::new(bell) })
+    }
 }
 
 /// The calls of a queue whose entries have `BYTES`.
@@ -59,9 +76,7 @@ pub extern "C" fn open(
         allow(attributes.flags, FI_AFFINITY)?;
         let descriptor = match attributes.wait_obj {
             FI_WAIT_NONE | FI_WAIT_YIELD => None,
-            FI_WAIT_UNSPEC | FI_WAIT_FD => {
-                Some(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(no_descriptor)?)
-            }
+            FI_WAIT_UNSPEC | FI_WAIT_FD => Some(Waitable::new().map_err(no_descriptor)?),
             _ => return Err(Errno(FI_ENOSYS)),
         };
         if attributes.format == FI_CQ_FORMAT_UNSPEC {
@@ -92,7 +107,7 @@ fn no_descriptor(cause: nix::Error) -> Error {
 
 impl Queue {
     pub fn join(&self, member: Member) -> Result {
-        if let Some(epoll) = &self.descriptor {
+        if let Some(Waitable { epoll, .. }) = &self.descriptor {
             let readable = EpollEvent::new(EpollFlags::EPOLLIN, 0);
             epoll.add(member.core.descriptor(), readable).map_err(no_descriptor)?;
         }
@@ -102,11 +117,17 @@ impl Queue {
 
     /// Whether the program may sleep on the queue's descriptor.
     pub fn arm(&self) -> bool {
+        let bell = self.descriptor.as_ref().map(|descriptor| &descriptor.bell);
+        _ = bell.map(|bell| bell.read());
         let busy = |Member { core, queue }: &Member| {
             let mut state = core.lock();
             let idle = state.engine.arm();
             state.collect();
-            (!idle || !state.queues[*queue].is_empty() || state.one_sided.is_busy()).then_some(())
+            if !idle || !state.queues[*queue].is_empty() || state.one_sided.is_busy() {
+                return Some(());
+            }
+            bell.inspect(|bell| state.hang_bell(bell));
+            None
         };
         self.members.find(busy).is_none()
     }
@@ -258,7 +279,7 @@ unsafe extern "C" fn control(queue: &Queue, command: c_int, argument: *mut c_int
     status(|| {
         let descriptor = queue.descriptor.as_ref().ok_or(Errno(FI_ENODATA));
         let answer = match command {
-            FI_GETWAIT => descriptor?.0.as_raw_fd(),
+            FI_GETWAIT => descriptor?.epoll.0.as_raw_fd(),
             FI_GETWAITOBJ => descriptor.map_or(FI_WAIT_NONE, |_| FI_WAIT_FD),
             _ => return Err(Errno(FI_ENOSYS)),
         };

@@ -174,7 +174,7 @@ unsafe fn transfer(
     call.notice = data.map(|data| Notice { data: data as u32, length: total(&local) });
     let room = remote.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.len));
     require(total(&local) <= room, FI_EINVAL)?;
-    let state = &mut *endpoint.core.lock();
+    let state = &mut *endpoint.enter();
     let injected = direction == FI_WRITE && state.transmit.flags(call.flags) & FI_INJECT != 0;
     require(!injected || total(&local) <= MAX_INJECT, FI_EMSGSIZE)?;
     state.start_one_sided(

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use halyard::raw::{Engine, MatchedQueue, Shared};
+use nix::sys::eventfd::EventFd;
 use slab::Slab;
 
 use crate::abi::*;
@@ -37,6 +38,8 @@ pub struct State {
     counters: Vec<(Arc<Counts>, u64)>,
     /// The union of those flags.
     pub counted: u64,
+    /// Those of the queues on whose descriptors a thread may be asleep.
+    bells: Vec<Arc<EventFd>>,
     closed: bool,
 }
 
@@ -78,6 +81,7 @@ impl State {
             queues: Default::default(),
             counters: Vec::new(),
             counted: 0,
+            bells: Vec::new(),
             closed: false,
         }
     }
@@ -102,6 +106,26 @@ impl State {
     pub fn bind_counter(&mut self, counts: Arc<Counts>, events: u64) {
         self.counted |= events;
         self.counters.push((counts, events));
+    }
+
+    /// Has the next [`State::ring_bells`] ring `bell`.
+    pub fn hang_bell(&mut self, bell: &Arc<EventFd>) {
+        if !self.bells.iter().any(|other| Arc::ptr_eq(other, bell)) {
+            self.bells.push(bell.clone());
+        }
+    }
+
+    /// Wakes the sleepers on queues' descriptors, which the engine does only for what peers do.
+    #[inline(always)]
+    pub fn ring_bells(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn ring(bells: &mut Vec<Arc<EventFd>>) {
+            bells.drain(..).for_each(|bell| _ = bell.write(1));
+        }
+        if !self.bells.is_empty() {
+            ring(&mut self.bells);
+        }
     }
 
     /// Moves all that has completed to its queue and counter.

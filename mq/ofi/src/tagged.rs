@@ -170,7 +170,7 @@ unsafe extern "C" fn receive_message(
             return post(endpoint, buffer()?, addr, selector, context, Some(flags));
         }
         require(flags & FI_CLAIM == 0 || context != 0, FI_EINVAL)?;
-        let mut state = endpoint.core.lock();
+        let mut state = endpoint.enter();
         let entry = Entry::new(
             context,
             FI_TAGGED | FI_RECV | state.receive.flags(Some(flags)) & FI_COMPLETION,
@@ -199,7 +199,7 @@ unsafe fn post(
     context: Context,
     given: Option<u64>,
 ) -> Result {
-    let state = &mut *endpoint.core.lock();
+    let state = &mut *endpoint.enter();
     let flags = FI_TAGGED | state.receive.flags(given) & FI_COMPLETION;
     // SAFETY: the caller's promise.
     unsafe { state.post(state.direct(selector, from)?, buffer, context, flags) }

@@ -141,7 +141,7 @@ unsafe fn post(
     context: Context,
     given: Option<u64>,
 ) -> Result {
-    let state = &mut *endpoint.core.lock();
+    let state = &mut *endpoint.enter();
     let selector = state.direct(Label::UNTAGGED.selector(0), from)?;
     let flags = FI_MSG | state.receive.flags(given) & RECEIVE_DEFAULTS;
     // SAFETY: the caller's promise.
