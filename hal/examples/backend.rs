@@ -80,8 +80,7 @@ impl Endpoint for Example {
         let socket =
             contact.socket.ok_or_else(|| Error::new(ErrorKind::Unreachable, "no socket"))?;
         self.links.insert(peer, Link { socket, unsent: Vec::new(), received: Vec::new() });
-        let (max_payload, min_piece) = (MAX_PAYLOAD, MAX_PAYLOAD);
-        Ok(Reach { max_payload, min_piece, eager_limit: 4 * MAX_PAYLOAD, ..Reach::default() })
+        Ok(Reach::new(MAX_PAYLOAD, 4 * MAX_PAYLOAD))
     }
 
     fn detach(&mut self, peer: Peer, sink: &mut impl Sink) {

@@ -27,6 +27,7 @@ impl Card {
 
 /// A peer that has proved the secret, handed to the backend that will carry its frames.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Contact {
     /// The peer's card for this backend.
     pub card: Card,
@@ -39,9 +40,17 @@ pub struct Contact {
     pub process: Option<u32>,
 }
 
+impl Contact {
+    /// One whose process is not known.
+    pub fn new(card: Card, known_as: Peer, socket: Option<Arc<Descriptor>>) -> Self {
+        Self { card, known_as, socket, process: None }
+    }
+}
+
 /// What a backend can do for one peer, and the sizes that suit it.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
+#[non_exhaustive]
 pub struct Reach {
     /// The longest payload of a frame; at least 64.
     pub max_payload: usize,
@@ -54,6 +63,13 @@ pub struct Reach {
     pub get_limit: usize,
     /// The operations that [`Endpoint::start`] carries out. With `READ`, long messages go by get.
     pub transfers: Rights,
+}
+
+impl Reach {
+    /// That of a backend which only moves frames, and gains nothing from cutting them short.
+    pub fn new(max_payload: usize, eager_limit: usize) -> Self {
+        Self { max_payload, eager_limit, min_piece: max_payload, ..Self::default() }
+    }
 }
 
 /// Whether a poll should deliver more.

@@ -44,7 +44,7 @@ fn connect(mut ends: [&mut Plugin; 2], peer: Peer) {
     for (end, socket) in sockets.into_iter().enumerate() {
         socket.set_nonblocking(true).unwrap();
         let socket = Some(Arc::new(Descriptor::new(socket)));
-        let contact = Contact { card: ends[1 - end].card(), known_as: peer, socket, process: None };
+        let contact = Contact::new(ends[1 - end].card(), peer, socket);
         ends[end].attach(peer, contact).unwrap();
     }
     until("a connection", || {

@@ -42,13 +42,9 @@ impl Endpoint for Loopback {
             return Err(Error::new(ErrorKind::Unreachable, "self reaches no other endpoint"));
         }
         self.this = Some(peer);
-        Ok(Reach {
-            max_payload: MAX_PAYLOAD,
-            eager_limit: 2 * MAX_PAYLOAD,
-            min_piece: MAX_PAYLOAD,
-            get_limit: usize::MAX,
-            ..Reach::default()
-        })
+        let mut reach = Reach::new(MAX_PAYLOAD, 2 * MAX_PAYLOAD);
+        reach.get_limit = usize::MAX;
+        Ok(reach)
     }
 
     fn detach(&mut self, _peer: Peer, sink: &mut impl Sink) {

@@ -120,13 +120,9 @@ impl Endpoint for Shm {
         self.sockets
             .add(&link.socket.0, event)
             .map_err(|cause| Error::system("watch a peer", cause))?;
-        let reach = Reach {
-            max_payload: link.max_payload(),
-            eager_limit: self.eager_limit,
-            min_piece: link.max_payload().min(stores::min_piece()),
-            get_limit: if self.cross_memory_attach { GET_LIMIT } else { 0 },
-            ..Reach::default()
-        };
+        let mut reach = Reach::new(link.max_payload(), self.eager_limit);
+        reach.min_piece = reach.max_payload.min(stores::min_piece());
+        reach.get_limit = if self.cross_memory_attach { GET_LIMIT } else { 0 };
         self.unreliable_wakers += usize::from(!link.takes_barriers());
         self.attached.push(peer);
         self.links.insert(peer, link);

@@ -184,13 +184,9 @@ impl Endpoint for Tcp {
         self.rails.push(rail);
         self.common.buffer.resize(2 * MAX_PAYLOAD, 0);
         self.backoff.reset();
-        Ok(Reach {
-            max_payload: MAX_PAYLOAD,
-            min_piece: MAX_PAYLOAD,
-            eager_limit: self.eager_limit,
-            get_limit: 0,
-            transfers: Rights::READ,
-        })
+        let mut reach = Reach::new(MAX_PAYLOAD, self.eager_limit);
+        reach.transfers = Rights::READ;
+        Ok(reach)
     }
 
     fn detach(&mut self, peer: Peer, sink: &mut impl Sink) {

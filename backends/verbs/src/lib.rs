@@ -142,8 +142,9 @@ impl Endpoint for Verbs {
         self.listening += 1;
         let mut transfers = Rights::all();
         transfers.set(Rights::ATOMIC, self.stations.at(0).has_atomics());
-        let (eager_limit, max_payload) = (self.stations.settings.verbs_eager_limit, MAX_PAYLOAD);
-        Ok(Reach { max_payload, eager_limit, min_piece: max_payload, get_limit: 0, transfers })
+        let mut reach = Reach::new(MAX_PAYLOAD, self.stations.settings.verbs_eager_limit);
+        reach.transfers = transfers;
+        Ok(reach)
     }
 
     fn detach(&mut self, peer: Peer, sink: &mut impl Sink) {

@@ -109,12 +109,9 @@ impl<E: Endpoint> Network<E> {
     }
 
     fn attach(&mut self, node: usize, other: usize, socket: Option<OwnedFd>) {
-        let contact = Contact {
-            card: self.nodes[other].card(),
-            known_as: peer(node),
-            socket: socket.map(|socket| Arc::new(Descriptor::new(socket))),
-            process: Some(std::process::id()),
-        };
+        let socket = socket.map(|socket| Arc::new(Descriptor::new(socket)));
+        let mut contact = Contact::new(self.nodes[other].card(), peer(node), socket);
+        contact.process = Some(std::process::id());
         self.reach = self.nodes[node].attach(peer(other), contact).unwrap();
     }
 

@@ -65,13 +65,9 @@ impl Endpoint for Mlx5 {
         self.links[peer.index()] = Some(Box::new(link));
         self.attached.push(peer);
         let atomics = if self.adapter.can.atomics { Rights::ATOMIC } else { Rights::empty() };
-        Ok(Reach {
-            max_payload: ring::MAX_PAYLOAD,
-            eager_limit: ring::MAX_PAYLOAD,
-            min_piece: ring::MAX_PAYLOAD,
-            get_limit: 0,
-            transfers: Rights::READ | Rights::WRITE | atomics,
-        })
+        let mut reach = Reach::new(ring::MAX_PAYLOAD, ring::MAX_PAYLOAD);
+        reach.transfers = Rights::READ | Rights::WRITE | atomics;
+        Ok(reach)
     }
 
     fn detach(&mut self, peer: Peer, sink: &mut impl Sink) {

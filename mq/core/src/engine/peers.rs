@@ -82,8 +82,7 @@ impl Engine {
 
     pub(super) fn link_to_self(&mut self) {
         if self.backends.lanes().any(|(_, lane)| lane == Lane::Loopback) {
-            let contact =
-                Contact { card: Card::default(), known_as: THIS, socket: None, process: None };
+            let contact = Contact::new(Card::default(), THIS, None);
             self.attach(THIS, Lane::Loopback, contact);
         } else if let Some(link) = self.state.meet(THIS) {
             let message =

@@ -67,7 +67,7 @@ impl Port {
         let other =
             || Error::new(ErrorKind::Unsupported, format_args!("only one end has {self:?}"));
         let card: Card = greeting.card_for(&self.name).ok_or_else(other)?;
-        let contact = Contact { card, known_as: peer, socket: Some(socket), process: None };
+        let contact = Contact::new(card, peer, Some(socket));
         self.plugin.attach(peer, contact).map(drop)
     }
 

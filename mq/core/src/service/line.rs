@@ -129,11 +129,9 @@ impl Line {
     /// What a backend needs of the peer that made `introduction`, unless that is malformed.
     pub fn contact(&self, introduction: &Introduction) -> Option<Contact> {
         let (known_as, bytes) = introduction.checked()?;
-        Some(Contact {
-            card: Card { bytes: bytes.to_vec(), descriptor: self.descriptor.clone() },
-            known_as,
-            socket: Some(self.socket.clone()),
-            process: self.process,
-        })
+        let card = Card { bytes: bytes.to_vec(), descriptor: self.descriptor.clone() };
+        let mut contact = Contact::new(card, known_as, Some(self.socket.clone()));
+        contact.process = self.process;
+        Some(contact)
     }
 }

@@ -96,7 +96,7 @@ impl Router {
         };
         let socket = self.domain.0.service.open_channel(peer, None)?.socket;
         let (card, known_as) = (Card::default(), peer);
-        let contact = Contact { card, known_as, socket: Some(socket.clone()), process: None };
+        let contact = Contact::new(card, known_as, Some(socket.clone()));
         let mut exchange = Exchange::new(&contact)?;
         exchange.send(
             &[Request::question(BRIDGE, 0).as_bytes(), port.greeting().as_bytes()].concat(),
