@@ -2,15 +2,23 @@
 //! The caller then checks the counters, since a suite also passes when Halyard is bypassed.
 
 use std::fs;
+use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 use crate::{Job, Mpi, Report, Scratch, cached};
 
 const LIMIT: Duration = Duration::from_secs(900);
 
-/// On several ranks the first makes no MPI call, and only times Python's threads. The second needs
-/// the machine's name to resolve.
-const UNSUITABLE: [&str; 4] = ["-e", "test_util_pool", "-x", "test_dynproc.*.testJoin"];
+/// The options that leave out what would fail whatever carried the messages.
+fn unsuitable() -> Vec<&'static str> {
+    // On several ranks this module makes no MPI call, and only times Python's threads.
+    let mut options = vec!["-e", "test_util_pool"];
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    if (host.trim(), 0).to_socket_addrs().is_err() {
+        options.extend(["-x", "test_dynproc.*.testJoin"]);
+    }
+    options
+}
 
 /// Runs mpi4py's suite with `arguments` (`-e MODULE` and `-x PATTERN` exclude, `-i` and `-k`
 /// include), and checks that each rank ran at least `tests`, counting those that mpi4py skips.
@@ -20,7 +28,7 @@ pub fn mpi4py(job: Job, arguments: &[&str], tests: usize) -> Report {
     let (interface, scratch) =
         (if job.mpi.is_open_mpi() { "openmpi" } else { "mpich" }, Scratch::new());
     let job = job.env("MPI4PY_MPIABI", interface).in_directory(&scratch).within(LIMIT);
-    let arguments = [&[main.to_str().unwrap(), "-v"], &UNSUITABLE[..], arguments].concat();
+    let arguments = [&[main.to_str().unwrap(), "-v"], &unsuitable()[..], arguments].concat();
     let report = job.run(cached("mpi4py/bin/python"), &arguments).succeeded();
     let count = |after: &str| after.split_once(" test")?.0.parse::<usize>().ok();
     let fewest = report.output.stderr.split("Ran ").filter_map(count).min();
