@@ -90,7 +90,8 @@ extern "C" fn disown_all() {
     unsafe {
         let dead = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
         for (index, word) in OURS[..WORDS_USED.load(Relaxed)].iter().enumerate() {
-            let word = word.load(Relaxed);
+            // The child may close and reuse these numbers, and then fork in its turn.
+            let word = word.swap(0, Relaxed);
             for bit in (0..64).filter(|bit| word >> bit & 1 == 1) {
                 libc::dup3(dead, (index * 64 + bit) as RawFd, libc::O_CLOEXEC);
             }
