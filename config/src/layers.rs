@@ -92,6 +92,10 @@ impl Settings {
             match Row::named(name) {
                 // `halyard config` lists it, but it is too late for a file to name another.
                 Ok(row) if row.field == "config_file" => {}
+                // `decode` left this mark, with which a path would name some other file.
+                Ok(_) if value.contains(char::REPLACEMENT_CHARACTER) => {
+                    return Err(locate(Error::new(format!("{name}: the value is not UTF-8 text"))));
+                }
                 Ok(row) => self.assign(row, value, origin.clone()).map_err(locate)?,
                 Err(error) => unknown.push(locate(error)),
             }
@@ -151,6 +155,9 @@ fn split_line(line: &str) -> Result<Option<(&str, &str)>, Error> {
         let rest = rest.trim_start();
         let ends = rest.is_empty() || rest.starts_with('#');
         return if ends { Ok(Some((name, inside))) } else { Err(malformed()) };
+    }
+    if value.trim_start().starts_with(['"', '\'']) {
+        return Err(malformed());
     }
     // As in a shell, a comment starts a word, so that a path may hold `#`.
     let mut marks = value.match_indices('#').map(|(at, _)| at);
