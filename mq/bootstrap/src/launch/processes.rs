@@ -60,8 +60,9 @@ fn children() -> Vec<Pid> {
     }
     let child = |entry: fs::DirEntry| {
         let process = entry.file_name().to_str()?.parse().ok()?;
-        let status = fs::read_to_string(entry.path().join("stat")).ok()?;
-        // The parent is the second word after the name, which may itself hold spaces or brackets.
+        let status = fs::read(entry.path().join("stat")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        // The parent is the second word after the name, which may itself hold any bytes.
         let parent = status.rsplit_once(')')?.1.split_whitespace().nth(1)?;
         (parent == me).then_some(Pid::from_raw(process))
     };

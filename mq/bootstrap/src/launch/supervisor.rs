@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use halyard_hal::{Error, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use nix::sys::signal::Signal::{
+    SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2,
+};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
@@ -28,7 +30,9 @@ struct Signals {
 
 impl Signals {
     fn divert() -> nix::Result<Self> {
-        let set = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]);
+        let set = SigSet::from_iter([
+            SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2,
+        ]);
         let queue = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self { queue, former_mask: set.thread_swap_mask(SigmaskHow::SIG_BLOCK)? })
     }
@@ -99,6 +103,8 @@ impl Supervisor {
             while let Ok(Some(signal)) = self.signals.queue.read_signal() {
                 match Signal::try_from(signal.ssi_signo as i32) {
                     Ok(SIGCHLD) | Err(_) => self.reap(),
+                    // Nobody reads our reports. The job must still be seen to its end.
+                    Ok(SIGPIPE) => {}
                     Ok(kind) => self.pass_on(kind, signal.ssi_code == libc::SI_KERNEL),
                 }
             }
@@ -172,7 +178,10 @@ impl Supervisor {
                 self.fail(rank, format_args!("was killed by {name}"), 128 + number as u8);
             }
         } else if let code @ 1.. = libc::WEXITSTATUS(status) {
-            self.fail(rank, format_args!("exited with status {code}"), code as u8);
+            // Shells and run-times that catch our SIGTERM say so with this status.
+            if self.ending.is_none() || code != 128 + SIGTERM as i32 {
+                self.fail(rank, format_args!("exited with status {code}"), code as u8);
+            }
         } else if self.server.is_member(rank) && self.running.iter().any(Option::is_some) {
             self.fail(rank, "exited early, without leaving the job", 1);
         }
