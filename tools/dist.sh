@@ -15,7 +15,8 @@ umask 022
 
 # pack FOLDER FILE
 pack() {
-    tar -C "$work" --sort=name --owner=0 --group=0 --numeric-owner -czf "$output/$2" "$1"
+    tar -C "$work" --sort=name --owner=0 --group=0 --numeric-owner --mode=go=rX,g-s \
+        -czf "$output/$2" "$1"
     echo "$output/$2"
 }
 
@@ -42,6 +43,8 @@ debian_package() {
     architecture=$(dpkg --print-architecture)
     glibc=$(getconf GNU_LIBC_VERSION | cut -d ' ' -f 2)
     copy_tree "$root/usr"
+    # The tree has the modes of its builder's umask.
+    chmod -R go=rX,g-s "$root"
     mkdir "$root/DEBIAN"
     echo "activate-noawait ldconfig" >"$root/DEBIAN/triggers"
     cat >"$root/DEBIAN/control" <<CONTROL

@@ -59,6 +59,23 @@ fn debian_package_installs_runs_an_mpi_job_and_goes_without_a_trace() {
 }
 
 #[test]
+fn packages_of_a_private_tree_are_open_to_every_user() {
+    let script = format!(
+        "umask 077 && chmod g+s . && mkdir -p tree/bin && \
+         echo 'echo halyard 1' >tree/bin/halyard && chmod u+x tree/bin/halyard && \
+         CARGO=true '{}' tree . >/dev/null && \
+         tar tvzf halyard-1-linux-*.tar.gz && \
+         if command -v dpkg-deb >/dev/null; then dpkg-deb --contents *.deb; fi",
+        repository("tools/dist.sh").display()
+    );
+    let listing = shell(&Scratch::new(), &script).stdout;
+    assert!(listing.contains("bin/halyard"), "{listing}");
+    for line in listing.lines() {
+        assert!(["rwxr-xr-x", "rw-r--r--"].contains(&&line[1..10]), "{line}");
+    }
+}
+
+#[test]
 fn source_tarball_builds_offline_without_root_and_honours_destdir() {
     if let Some(obstacle) = namespace_obstacle() {
         skip!("{obstacle}");
