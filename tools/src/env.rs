@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use crate::output::say;
 use crate::route::Choice;
 
 #[derive(clap::Args)]
@@ -25,6 +26,10 @@ enum Format {
     Tcl,
 }
 
+/// Search paths, with Halyard's entry first. The rest belongs to whoever prints a module file, and
+/// not to those who load it.
+const SEARCH_PATHS: [&str; 2] = ["FI_PROVIDER_PATH", "LD_LIBRARY_PATH"];
+
 /// `value` in double quotes, with a backslash before each of the `special` characters.
 fn quote(value: &str, special: &str) -> String {
     let escape = |c| special.contains(c).then_some('\\').into_iter().chain([c]);
@@ -33,10 +38,14 @@ fn quote(value: &str, special: &str) -> String {
 
 pub fn main(Arguments { choice, format }: Arguments) -> Result<ExitCode> {
     for (name, value) in choice.route(None)?.variables {
+        let (lua, tcl, own) = match SEARCH_PATHS.contains(&name) {
+            true => ("prepend_path", "prepend-path", value.split(':').next().unwrap_or_default()),
+            false => ("setenv", "setenv", value.as_str()),
+        };
         match format {
-            Format::Sh => println!("export {name}={}", quote(&value, "\\\"$`")),
-            Format::Lua => println!("setenv(\"{name}\", {})", quote(&value, "\\\"")),
-            Format::Tcl => println!("setenv {name} {}", quote(&value, "\\\"$[]")),
+            Format::Sh => say!("export {name}={}", quote(&value, "\\\"$`")),
+            Format::Lua => say!("{lua}(\"{name}\", {})", quote(own, "\\\"")),
+            Format::Tcl => say!("{tcl} {name} {}", quote(own, "\\\"$[]")),
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -12,12 +12,13 @@ use nix::libc::SI_KERNEL;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpid, getsid};
 
 use crate::adapter;
 use crate::mpi::{Family, Mpi, is_launcher};
+use crate::output::remark;
 use crate::route::{Choice, Route, Via};
-use crate::traffic::Ledger;
+use crate::traffic::{Ledger, Sent};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,7 +43,7 @@ pub fn main(Arguments { choice, report, mut command }: Arguments) -> Result<Exit
         show_adapter(&mut route)?;
     }
     let ledger = Ledger::open(settings.stats)?;
-    route.variables.push(("HALYARD_STATS", ledger.setting()));
+    route.variables.push(("HALYARD_STATS", ledger.setting()?));
     if let (Some(Mpi { family: Family::OpenMpi { .. }, .. }), Some(at)) = (&route.mpi, launcher) {
         let rest = command.split_off(at + 1);
         command.extend(with_exports(&route, rest));
@@ -61,9 +62,9 @@ pub fn main(Arguments { choice, report, mut command }: Arguments) -> Result<Exit
             ledger.directory.display()
         );
     } else if report && !totals.is_empty() {
-        eprintln!("{mpi} ran over Halyard's {through}.");
-        for (backend, sent) in totals {
-            eprintln!("  {backend} carried {} messages, {} bytes", sent.messages, sent.bytes);
+        remark(format_args!("{mpi} ran over Halyard's {through}."));
+        for (backend, Sent { messages, bytes }) in totals {
+            remark(format_args!("  {backend} carried {messages} messages, {bytes} bytes"));
         }
     }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
@@ -107,8 +108,10 @@ fn with_exports(route: &Route, arguments: Vec<OsString>) -> Vec<OsString> {
 
 /// Runs `command` to its end, and passes on the signals that were meant for it.
 fn supervise(command: &mut Command) -> Result<ExitStatus> {
-    use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-    let watched = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]);
+    use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+    // They stay blocked, so that a last line which nobody reads does not replace the job's status.
+    let watched =
+        SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]);
     watched.thread_block()?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC)?;
     // SAFETY: both calls are plain system calls, which are safe between fork and exec.
@@ -121,7 +124,9 @@ fn supervise(command: &mut Command) -> Result<ExitStatus> {
         let Some(arrived) = signals.read_signal()? else { continue };
         let signal = Signal::try_from(arrived.ssi_signo as i32)?;
         // The terminal signals the launcher too, and a second interrupt makes it skip its cleanup.
-        if signal != SIGCHLD && arrived.ssi_code != SI_KERNEL {
+        // But of a hang-up it tells only the session's leader.
+        let is_only_ours = signal == SIGHUP && getsid(None) == Ok(getpid());
+        if signal != SIGCHLD && (arrived.ssi_code != SI_KERNEL || is_only_ours) {
             kill(Pid::from_raw(child.id() as i32), signal)?;
         }
     }

@@ -7,6 +7,8 @@ use halyard_cuda::{Allocation, Context, DeviceMemory, Driver, Export, Gpu, Mover
 use halyard_report::bytes;
 use serde_json::{Value, json};
 
+use crate::output::say;
+
 /// One GPU page, which every path can take.
 const LENGTH: usize = 2 << 20;
 
@@ -116,16 +118,16 @@ pub fn to_json(survey: &Result<Survey>) -> Value {
 pub fn print(survey: &Result<Survey>) {
     let Survey { driver, gpus, paths } = match survey {
         Ok(survey) => survey,
-        Err(reason) => return println!("\nGPU buffers: not usable\n  {reason}"),
+        Err(reason) => return say!("\nGPU buffers: not usable\n  {reason}"),
     };
-    println!("\nGPU buffers: usable, with a driver for CUDA {driver}");
+    say!("\nGPU buffers: usable, with a driver for CUDA {driver}");
     for gpu in *gpus {
-        println!("  {:16}{} ({})", format!("GPU {}", gpu.ordinal), gpu.name, gpu.uuid);
+        say!("  {:16}{} ({})", format!("GPU {}", gpu.ordinal), gpu.name, gpu.uuid);
     }
     for (name, finding) in paths {
         match finding {
-            Ok(carries) => println!("  {name:16}{carries}"),
-            Err(reason) => println!("  {name:16}not usable: {reason}"),
+            Ok(carries) => say!("  {name:16}{carries}"),
+            Err(reason) => say!("  {name:16}not usable: {reason}"),
         }
     }
 }

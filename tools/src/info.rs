@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::gpus;
 use crate::kernels::Kernels;
+use crate::output::say;
 
 /// No protocol changes above this size.
 const LONGEST: usize = 16 << 20;
@@ -78,7 +79,11 @@ impl Probe {
         let send = sender.start_send(self.peer, 0, vec![1; length])?;
         let mut pending = vec![(sender, send), (receiver, receive)];
         while let Some((endpoint, request)) = pending.pop() {
-            ensure!(start.elapsed() < self.patience, "a message of {} never came", bytes(length));
+            ensure!(
+                start.elapsed() < self.patience,
+                "a message of {} did not come within HALYARD_CONNECT_TIMEOUT",
+                bytes(length)
+            );
             let Some(completed) = endpoint.test(request)? else {
                 // A finished side may still have frames to push out.
                 sender.progress();
@@ -162,9 +167,9 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         let mut all = json!({ "version": env!("CARGO_PKG_VERSION"), "backends": backends });
         all["cuda"] = gpus::to_json(&gpus);
         kernels.inspect(|kernels| all["mlx5_from_kernels"] = kernels.to_json());
-        println!("{all:#}");
+        say!("{all:#}");
     } else {
-        println!("Halyard {}. Its backends, in order of preference:", env!("CARGO_PKG_VERSION"));
+        say!("Halyard {}. Its backends, in order of preference:", env!("CARGO_PKG_VERSION"));
         findings.iter().for_each(Finding::print);
         kernels.inspect(Kernels::print);
         gpus::print(&gpus);
@@ -194,17 +199,17 @@ impl Finding {
     }
 
     fn print(&self) {
-        println!("\n{}: {}", self.name, if self.ladder.is_ok() { "usable" } else { "not usable" });
+        say!("\n{}: {}", self.name, if self.ladder.is_ok() { "usable" } else { "not usable" });
         if let Some(file) = &self.plugin {
-            println!("  {:16}{}", "plugin", file.display());
+            say!("  {:16}{}", "plugin", file.display());
         }
         let ladder = match &self.ladder {
             Ok(ladder) => ladder,
-            Err(reason) => return println!("  {reason}"),
+            Err(reason) => return say!("  {reason}"),
         };
         if !self.hosts.is_empty() {
             let hosts = Vec::from_iter(self.hosts.iter().map(IpAddr::to_string));
-            println!("  {:16}{}", "listens at", hosts.join(", "));
+            say!("  {:16}{}", "listens at", hosts.join(", "));
         }
         for (index, &(from, protocol)) in ladder.iter().enumerate() {
             let sizes = match (ladder.get(index + 1), from) {
@@ -213,7 +218,7 @@ impl Finding {
                 (None, _) => format!("above {}", bytes(from - 1)),
             };
             let (name, meaning) = protocol.name_and_meaning();
-            println!("  {sizes:16}{name}: {meaning}");
+            say!("  {sizes:16}{name}: {meaning}");
         }
     }
 }

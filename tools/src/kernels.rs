@@ -4,6 +4,8 @@ use halyard::Settings;
 use halyard_select::examine_queues;
 use serde_json::{Value, json};
 
+use crate::output::say;
+
 pub struct Kernels {
     usable: bool,
     /// The mode, or why there is none.
@@ -35,7 +37,7 @@ impl Kernels {
 
     pub fn print(&self) {
         let verdict = if self.usable { "usable" } else { "not usable" };
-        println!("\nmlx5 from kernels: {verdict}\n  {}", self.detail);
-        self.ruled_out.iter().for_each(|(mode, why)| println!("  not {mode}: {why}"));
+        say!("\nmlx5 from kernels: {verdict}\n  {}", self.detail);
+        self.ruled_out.iter().for_each(|(mode, why)| say!("  not {mode}: {why}"));
     }
 }

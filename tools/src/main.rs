@@ -10,6 +10,7 @@ mod info;
 mod inspect;
 mod kernels;
 mod mpi;
+mod output;
 mod route;
 mod run;
 mod selftest;
@@ -47,9 +48,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    // Rust ignores this signal, which would make `halyard config | head` panic.
-    // SAFETY: the default action is not a handler.
-    let _ = unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) };
+    // Rust ignores the first, which would make `halyard config | head` complain. A parent may
+    // ignore the second, and then no child's end or status would reach us.
+    for kind in [Signal::SIGPIPE, Signal::SIGCHLD] {
+        // SAFETY: the default action is not a handler.
+        let _ = unsafe { signal(kind, SigHandler::SigDfl) };
+    }
     let outcome = match Command::parse() {
         Command::Exec(arguments) => exec::main(arguments),
         Command::Env(arguments) => env::main(arguments),
@@ -62,7 +66,7 @@ fn main() -> ExitCode {
         Command::WithAdapter(arguments) => adapter::main(arguments),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("halyard: {error:#}");
+        output::remark(format_args!("halyard: {error:#}"));
         ExitCode::FAILURE
     })
 }

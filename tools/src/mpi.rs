@@ -52,7 +52,7 @@ impl Mpi {
     /// The MPI at `place`, which is its prefix or its launcher, or else the first on `PATH`.
     pub fn find(place: Option<&Path>) -> Result<Self> {
         let candidates = match place {
-            Some(prefix) if prefix.is_dir() => {
+            Some(prefix) if prefix.is_dir() && !is_launcher(prefix) => {
                 vec![prefix.join("bin/mpiexec"), prefix.join("bin/mpirun"), prefix.join("mpiexec")]
             }
             Some(launcher) => vec![launcher.into()],

@@ -70,14 +70,20 @@ impl Choice {
 /// `lib/halyard` in the tree that holds this program, wherever that has been moved.
 fn libraries() -> Result<PathBuf> {
     let program = env::current_exe().context("cannot find the halyard command's own path")?;
-    Ok(program.ancestors().nth(2).unwrap_or(Path::new("/")).join("lib/halyard"))
+    let tree = program.ancestors().nth(2).unwrap_or(Path::new("/"));
+    ensure!(
+        tree.to_str().is_some_and(|text| !text.contains(':')),
+        "a search path cannot hold {tree:?}; move Halyard to a path of UTF-8 text with no colon"
+    );
+    Ok(tree.join("lib/halyard"))
 }
 
 /// The search path `name` with `first` at its front. If it is unset, `usual` follows.
-fn prepend(name: &'static str, first: &Path, usual: &str) -> (&'static str, String) {
-    let (first, rest) = (first.display().to_string(), env::var(name).unwrap_or(usual.into()));
+fn prepend(name: &'static str, first: &Path, usual: &str) -> Result<(&'static str, String)> {
+    let (first, rest) = (first.display().to_string(), env::var_os(name).unwrap_or(usual.into()));
+    let rest = rest.to_str().with_context(|| format!("{name}: {rest:?} is not UTF-8 text"))?;
     let rest = rest.split(':').filter(|entry| !entry.is_empty() && *entry != first);
-    (name, [first.as_str()].into_iter().chain(rest).collect::<Vec<_>>().join(":"))
+    Ok((name, [first.as_str()].into_iter().chain(rest).collect::<Vec<_>>().join(":")))
 }
 
 /// The variables that select Halyard, and those that only suit it and yield to the user's own.
@@ -104,7 +110,7 @@ fn component(mpi: &Mpi, libraries: &Path) -> Result<Vec<(&'static str, String)>>
         );
     };
     let mut variables = settings(&[("OMPI_MCA_pml", "halyard")], &WINDOWS);
-    variables.push(prepend("OMPI_MCA_mca_base_component_path", &ours, &own.to_string_lossy()));
+    variables.push(prepend("OMPI_MCA_mca_base_component_path", &ours, &own.to_string_lossy())?);
     Ok(variables)
 }
 
@@ -114,7 +120,7 @@ fn psm2(libraries: &Path) -> Result<Vec<(&'static str, String)>> {
     let open_mpi = [("OMPI_MCA_pml", "cm"), ("OMPI_MCA_mtl", "psm2")];
     let libfabric = [("FI_PROVIDER", "psm2"), ("I_MPI_FABRICS", "ofi")];
     let mut variables = settings(&open_mpi, &[WINDOWS, libfabric].concat());
-    variables.push(prepend("LD_LIBRARY_PATH", library.parent().unwrap_or(libraries), ""));
+    variables.push(prepend("LD_LIBRARY_PATH", library.parent().unwrap_or(libraries), "")?);
     Ok(variables)
 }
 
@@ -154,6 +160,6 @@ fn provider(mpi: &Mpi, libraries: &Path) -> Result<Vec<(&'static str, String)>> 
         }
     };
     variables.push(("FI_PROVIDER", "halyard".into()));
-    variables.push(prepend("FI_PROVIDER_PATH", &directory, ""));
+    variables.push(prepend("FI_PROVIDER_PATH", &directory, "")?);
     Ok(variables)
 }

@@ -42,8 +42,12 @@ impl Ledger {
 
     /// What ranks get as `HALYARD_STATS`. Those on other machines must not make a temporary
     /// directory of their own, since nobody would remove it.
-    pub fn setting(&self) -> String {
-        format!("{}{}", self.directory.display(), if self.temporary { "/." } else { "" })
+    pub fn setting(&self) -> Result<String> {
+        let directory = &self.directory;
+        let text = directory.to_str().with_context(|| {
+            format!("{directory:?} is not UTF-8 text; set HALYARD_STATS to another directory")
+        })?;
+        Ok(format!("{text}{}", if self.temporary { "/." } else { "" }))
     }
 
     fn files(&self) -> HashSet<(PathBuf, SystemTime)> {

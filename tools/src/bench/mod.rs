@@ -16,6 +16,7 @@ use halyard_config::Settings;
 use halyard_report::{bytes, parse_sizes, progress_bar};
 
 use self::pair::Pair;
+use crate::output::print;
 
 const LONGEST: usize = 1 << 30;
 const DEEPEST: usize = 1 << 22;
@@ -126,7 +127,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     job.barrier()?;
     pair.endpoint.close()?;
     if leads {
-        print!("{}", if arguments.json { show::json } else { show::tables }(&backend, &results));
+        print(if arguments.json { show::json } else { show::tables }(&backend, &results));
         if let Some(path) = &arguments.plot {
             let drawn = halyard_report::plot(path, &show::panels(&backend, &results));
             drawn.with_context(|| format!("cannot write {path:?}"))?;

@@ -208,10 +208,13 @@ fn unexpected(pair: &Pair, order: &[u64], budget: Duration) -> Result<f64> {
     let endpoint = &pair.endpoint;
     let lap = || {
         if !pair.leads {
-            let send = |tag: u64| endpoint.send(pair.other, tag, &tag.to_le_bytes());
-            (0..order.len() as u64).try_for_each(send)?;
+            // Under a low eager limit, a send that blocks would wait for its receive.
+            let send = |tag: u64| endpoint.start_send(pair.other, tag, tag.to_le_bytes().to_vec());
+            let sends = (0..order.len() as u64).map(send).collect::<Result<Vec<_>, _>>()?;
             pair.tell(0)?;
-            return pair.hear().map(|_| Duration::ZERO);
+            pair.hear()?;
+            sends.into_iter().try_for_each(|send| finish(pair, send).map(drop))?;
+            return Ok(Duration::ZERO);
         }
         pair.hear()?;
         let (start, mut word) = (Instant::now(), [0; 8]);

@@ -61,6 +61,9 @@ fn read(directory: &Path) -> Result<Vec<Value>> {
 /// Puts the question to each endpoint of `process`.
 fn ask(process: u32) -> Result<Vec<UnixStream>> {
     let endpoints = listeners(process).map_err(|cause| match cause.kind() {
+        io::ErrorKind::NotFound if Path::new(&process.to_string()).is_dir() => {
+            anyhow!("there is no process {process}; for the directory, give ./{process}")
+        }
         io::ErrorKind::NotFound => anyhow!("there is no process {process} on this machine"),
         _ => anyhow!("cannot look into process {process}: {cause}; run this as its user"),
     })?;

@@ -10,6 +10,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde_json::Value;
 
+use crate::output::{print, say};
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Processes of yours on this machine, or directories that HALYARD_STALL_REPORT has filled
@@ -24,7 +26,7 @@ pub fn main(Arguments { targets, json }: Arguments) -> Result<ExitCode> {
     let mut reports = gather::all(&targets)?;
     reports.sort_by_key(|report| rank(&report["self"]));
     if json {
-        println!("{:#}", Value::Array(reports));
+        say!("{:#}", Value::Array(reports));
         return Ok(ExitCode::SUCCESS);
     }
     let names = show::Names::new(&reports);
@@ -32,7 +34,7 @@ pub fn main(Arguments { targets, json }: Arguments) -> Result<ExitCode> {
     if reports.len() > 1 || targets.iter().any(|target| gather::process(target).is_none()) {
         sections.push(graph::summary(&reports, &names));
     }
-    print!("{}", sections.join("\n"));
+    print(sections.join("\n"));
     Ok(ExitCode::SUCCESS)
 }
 

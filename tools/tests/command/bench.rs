@@ -46,3 +46,10 @@ fn bad_options_are_refused_before_anything_runs() {
     halyard("bench --sizes 1T").run().failed_with("--sizes: the most is 1 GiB");
     halyard("bench --plot out.png").run().failed_with("should end in .svg");
 }
+
+#[test]
+fn unexpected_messages_are_measured_where_each_send_waits_for_its_receive() {
+    let mut bench = halyard("bench --json --tests unexpected --depths 10 --milliseconds 1");
+    let output = bench.env("HALYARD_SHM_EAGER_LIMIT", "0").run().succeeded();
+    assert!(output.stdout.contains("seconds_per_message"), "{output}");
+}

@@ -76,6 +76,21 @@ fn listing_serves_as_a_site_file() {
 }
 
 #[test]
+fn listed_path_that_looks_like_a_comment_reads_back() {
+    for path in ["/runs/try #2", "/runs/\"a\" #2"] {
+        let listing = halyard("config").env("HALYARD_STATS", path).run().succeeded().stdout;
+        assert_eq!(entry(&config(listing, &[]), "STATS")[0], path);
+    }
+}
+
+#[test]
+fn path_that_would_be_misread_fails_naming_the_line() {
+    config(b"STATS = /caf\xe9\n", &[]).failed_with("site.conf:1: STATS: the value is not UTF-8");
+    config("STATS = \"/a b\n", &[]).failed_with("site.conf:1: expected NAME = value");
+    config(b"STATS = /cafe # caf\xe9\n", &[]).succeeded();
+}
+
+#[test]
 fn reference_page_is_current() {
     let page = halyard("config --markdown").run().succeeded().stdout;
     assert!(

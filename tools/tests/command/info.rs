@@ -39,3 +39,10 @@ fn misspelt_backend_is_an_error_that_offers_the_nearest() {
     let output = halyard("info").env("HALYARD_BACKENDS", "smh").run();
     output.failed_with("HALYARD_BACKENDS: no backend \"smh\"; did you mean \"shm\"?");
 }
+
+#[test]
+fn probe_that_runs_out_of_time_names_the_setting() {
+    let mut info = halyard("info");
+    let output = info.env("HALYARD_BACKENDS", "self").env("HALYARD_CONNECT_TIMEOUT", "0").run();
+    assert!(output.stdout.contains("did not come within HALYARD_CONNECT_TIMEOUT"), "{output}");
+}

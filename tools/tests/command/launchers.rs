@@ -1,13 +1,18 @@
 //! `halyard exec` and `halyard env`, in an install tree and with launchers that the tests make up.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use halyard_tests::{DEADLINE, Run, Scratch};
-use nix::sys::signal::{Signal, kill};
+use halyard_tests::{DEADLINE, Run, Scratch, skip};
+use nix::libc;
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 
-use crate::HALYARD;
+use crate::{HALYARD, with_unread_stderr};
 
 const OPEN_MPI: &str = "mpirun (Open MPI) 5.0.11";
 const MPICH: &str = "HYDRA build details: Version: 5.0.2";
@@ -42,6 +47,12 @@ impl Site {
         command.env("PATH", format!("{}/bin:/usr/bin:/bin", self.0.display()));
         command
     }
+}
+
+/// Has `command` start with `action`, which is no handler, for the signal `kind`.
+fn inheriting(command: &mut Command, kind: Signal, action: SigHandler) -> &mut Command {
+    // SAFETY: one system call, which installs no code.
+    unsafe { command.pre_exec(move || Ok(signal(kind, action).map(drop)?)) }
 }
 
 #[test]
@@ -102,6 +113,81 @@ fn launcher_gets_our_signals_and_we_get_its_status() {
     running.wait_for_line("ready");
     kill(running.pid(), Signal::SIGTERM).unwrap();
     assert_eq!(running.finish_within(DEADLINE).status.code(), Some(42));
+}
+
+#[test]
+fn status_comes_back_under_a_parent_that_ignores_its_children() {
+    let site = Site::new(MPICH, "exit 42");
+    let mut exec = site.halyard("exec mpiexec app");
+    let output = inheriting(&mut exec, Signal::SIGCHLD, SigHandler::SigIgn).run();
+    assert_eq!(output.status.code(), Some(42), "{output}");
+}
+
+/// As under `ssh -t`, where the kernel tells only the session's leader.
+#[test]
+fn launcher_hears_that_the_terminal_has_hung_up() {
+    let mut options = File::options();
+    let Ok(terminal) = options.read(true).custom_flags(libc::O_NOCTTY).open("/dev/ptmx") else {
+        skip!("this machine has no pseudo-terminals");
+    };
+    let (descriptor, mut number) = (terminal.as_raw_fd(), 0u32);
+    // SAFETY: the descriptor is open, and the request writes one word.
+    let status = unsafe {
+        libc::unlockpt(descriptor) | libc::ioctl(descriptor, libc::TIOCGPTN, &mut number)
+    };
+    assert_eq!(status, 0);
+    let site = Site::new(MPICH, "trap 'exit 42' HUP; echo ready; while :; do sleep 0.05; done");
+    let script = format!("setsid --ctty --wait \"$0\" exec bin/mpiexec app <>/dev/pts/{number}");
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &script]).arg(site.halyard("").get_program()).current_dir(&*site.0);
+    let mut running = inheriting(&mut shell, Signal::SIGHUP, SigHandler::SigDfl).start();
+    running.wait_for_line("ready");
+    drop(terminal);
+    assert_eq!(running.finish_within(DEADLINE).status.code(), Some(42));
+}
+
+#[test]
+fn report_that_nobody_reads_leaves_the_status_alone() {
+    let counters = r#"{"backends": {"shm": {"messages_sent": 5}}}"#;
+    let site = Site::new(MPICH, &format!("echo '{counters}' > \"$HALYARD_STATS/$$.json\""));
+    with_unread_stderr(&mut site.halyard("exec --report mpiexec app")).run().succeeded();
+}
+
+#[test]
+fn folder_with_the_launcher_s_name_is_not_taken_for_a_prefix() {
+    let site = Site::new(MPICH, "echo ran");
+    fs::create_dir(site.0.join("mpiexec")).unwrap();
+    assert_eq!(site.halyard("exec mpiexec app").run().succeeded().stdout, "ran\n");
+}
+
+#[test]
+fn path_that_a_variable_cannot_carry_is_refused() {
+    let (site, latin) = (Site::new(MPICH, ""), OsStr::from_bytes(b"caf\xe9"));
+    site.halyard("env").env("FI_PROVIDER_PATH", latin).run().failed_with("FI_PROVIDER_PATH: ");
+    fs::create_dir(site.0.join(latin)).unwrap();
+    let mut exec = site.halyard("exec mpiexec app");
+    exec.env("TMPDIR", site.0.join(latin)).run().failed_with("is not UTF-8 text");
+    // This fails if anything was left there.
+    fs::remove_dir(site.0.join(latin)).unwrap();
+    let mut prefix = site.0.join(PREFIX);
+    for moved in [site.0.join(latin), site.0.join("12:30")] {
+        fs::rename(&prefix, &moved).unwrap();
+        let mut env = Command::new(moved.join("bin/halyard"));
+        env.args(["env", "--mpi"]).arg(&*site.0).run().failed_with("move Halyard");
+        prefix = moved;
+    }
+}
+
+#[test]
+fn module_file_adds_to_its_user_s_search_path_and_holds_none_of_its_author_s() {
+    let site = Site::new(INTEL, "");
+    for (format, line) in
+        [("lua", "prepend_path(\"FI_PROVIDER_PATH\", "), ("tcl", "prepend-path FI_PROVIDER_PATH ")]
+    {
+        let mut env = site.halyard(&format!("env --format {format}"));
+        let output = env.env("FI_PROVIDER_PATH", "/author/own").run().succeeded();
+        assert!(output.stdout.contains(line) && !output.stdout.contains("/author/"), "{output}");
+    }
 }
 
 #[test]

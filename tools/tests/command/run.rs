@@ -1,8 +1,16 @@
 //! `halyard run`. The launcher behind it has its own tests.
 
-use halyard_tests::Run;
+use std::path::Path;
 
-use crate::halyard;
+use halyard_tests::{Output, Run, Scratch};
+
+use crate::{halyard, with_unread_stderr};
+
+/// Checks that the process whose number the job printed has ended.
+fn assert_ended(output: &Output) {
+    let process: u32 = output.stdout.trim().parse().unwrap();
+    assert!(!Path::new(&format!("/proc/{process}/exe")).exists(), "{output}");
+}
 
 #[test]
 fn every_rank_starts_with_its_number_and_the_program_s_own_options() {
@@ -23,4 +31,29 @@ fn bad_setting_fails_once_before_any_rank_starts() {
     let output = halyard("run -n 4 echo started").env("HALYARD_LOG", "loud").run();
     let output = output.failed_with("HALYARD_LOG: bad value \"loud\"");
     assert_eq!((&*output.stdout, output.stderr.lines().count()), ("", 1));
+}
+
+#[test]
+fn descendant_whose_name_is_cut_inside_a_letter_ends_with_the_job() {
+    // The kernel keeps 15 bytes of a name. `setsid` keeps the harness from ending it for us.
+    let script = "ln -s \"$(command -v sh)\" симуляция; mkfifo ready; \
+        setsid ./симуляция -c 'echo >ready; sleep 60; :' & read line <ready; echo $!";
+    let scratch = Scratch::new();
+    assert_ended(&halyard("run sh -c").arg(script).current_dir(&*scratch).run().succeeded());
+}
+
+#[test]
+fn job_ends_in_order_when_nobody_reads_its_errors() {
+    let mut run = halyard("run sh -c");
+    let output = with_unread_stderr(run.arg("setsid sleep 60 & echo $!; exit 7")).run();
+    assert_eq!(output.status.code(), Some(7), "{output}");
+    assert_ended(&output);
+}
+
+#[test]
+fn abort_keeps_its_status_when_other_ranks_catch_the_signal_that_ends_them() {
+    let script = "trap 'exit 143' TERM; echo cmd=barrier_in >&$PMI_FD; read <&$PMI_FD; \
+        [ $HALYARD_RANK = 1 ] || echo cmd=abort exitcode=3 >&$PMI_FD; sleep 600 & wait";
+    let output = halyard("run -n 2 bash -c").arg(script).run();
+    assert_eq!(output.status.code(), Some(3), "{output}");
 }
