@@ -1,4 +1,4 @@
-//! More peers failing at once than the completion queue has room for.
+//! More peers failing or stalling at once than the shared queues and buffers have room for.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -82,4 +82,28 @@ fn peers_that_fail_between_two_polls_take_no_other_along() {
         _ = (send(&mut hub, sound), hub.poll(&mut at_hub), bystander.poll(&mut at_bystander));
         at_bystander.frames > 100
     });
+}
+
+#[test]
+fn peers_that_take_no_frames_leave_send_buffers_for_others() {
+    need_guest!();
+    // Their queues of 64 requests hold more than the 2048 buffers.
+    const STALLED: u32 = 34;
+    let [mut hub, mut crowd, mut bystander] =
+        [(); 3].map(|()| plugin(&[("RDMA_RETRY_TIMEOUT", "1h")]));
+    let (stalled, sound) = ((0..STALLED).map(Peer::from_number), Peer::from_number(STALLED));
+    stalled.clone().for_each(|peer| connect([&mut hub, &mut crowd], peer));
+    connect([&mut hub, &mut bystander], sound);
+    drop(crowd);
+
+    let send_long = |hub: &mut Plugin, to| {
+        hub.send(to, Header { words: [0; 2], kind: 0 }, [0; 300].as_slice().into())
+    };
+    stalled.for_each(|peer| while send_long(&mut hub, peer) {});
+    let (mut at_hub, mut at_bystander) = (Tally::default(), Tally::default());
+    until("frames for the bystander", || {
+        _ = (send_long(&mut hub, sound), hub.poll(&mut at_hub), bystander.poll(&mut at_bystander));
+        at_bystander.frames > 100
+    });
+    assert!(at_hub.failed.is_empty());
 }

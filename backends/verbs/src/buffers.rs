@@ -66,7 +66,8 @@ impl Block {
     }
 }
 
-/// Buffers for what is on its way out. It grows, so that peers which read nothing cannot use it up.
+/// Buffers for what is on its way out. It grows to keep a quarter free. Once it cannot, that quarter
+/// goes only to peers that hold none, so that those which read nothing cannot use it up.
 #[derive(Default)]
 pub struct Pool {
     free: Vec<Buffer>,
@@ -76,9 +77,13 @@ pub struct Pool {
 
 impl Pool {
     #[inline]
-    pub fn take(&mut self, nic: &Nic) -> Option<Buffer> {
-        if self.free.is_empty() && !self.is_full_grown {
-            self.is_full_grown = self.grow(nic).is_err() || self.blocks.len() == MOST_BLOCKS;
+    pub fn take(&mut self, nic: &Nic, holds_some: bool) -> Option<Buffer> {
+        if self.free.len() <= self.blocks.len() * (GROWTH / 4) {
+            if !self.is_full_grown {
+                self.is_full_grown = self.grow(nic).is_err() || self.blocks.len() == MOST_BLOCKS;
+            } else if holds_some {
+                return None;
+            }
         }
         self.free.pop()
     }

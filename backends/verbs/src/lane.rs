@@ -143,7 +143,7 @@ impl Lane {
             job.local = Local::Pinned(unsafe { station.nic.borrow(span, !is_put) }?);
         } else if !is_put || job.left > self.queue.inline {
             // Copying so little costs less than asking whether a registration is still true.
-            let Some(buffer) = station.take_buffer() else { return Ok(None) };
+            let Some(buffer) = station.take_buffer(!self.jobs.is_empty()) else { return Ok(None) };
             // SAFETY: the caller's promise, and the buffer is long enough.
             unsafe { cpu::copy(span.address(), buffer.start(), if is_put { job.left } else { 0 }) };
             station.counters.bytes_copied += job.left as u64;

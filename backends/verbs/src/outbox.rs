@@ -67,7 +67,7 @@ impl Outbox {
         capacity: usize,
         fill: impl FnOnce(&mut [MaybeUninit<u8>]) -> usize,
     ) -> Result<bool> {
-        let Some(buffer) = station.take_buffer() else { return Ok(false) };
+        let Some(buffer) = station.take_buffer(!self.lent.is_empty()) else { return Ok(false) };
         let capacity = capacity.min(MAX_PAYLOAD);
         // SAFETY: the buffer is aligned, ours alone, and has room for a header and that payload.
         let room = unsafe {

@@ -62,8 +62,8 @@ impl Counters {
 
 impl Station {
     #[inline]
-    pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.pool.take(&self.nic)
+    pub fn take_buffer(&mut self, holds_some: bool) -> Option<Buffer> {
+        self.pool.take(&self.nic, holds_some)
     }
 
     pub fn has_atomics(&self) -> bool {
