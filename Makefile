@@ -173,6 +173,7 @@ suite-verbs: setup-guest setup-nvcc tour
 	tests/cuda/build.sh "$(TARGET)/cuda" "$(STAGE)"
 	"$(STAGE)/bin/halyard-oshcc" -O1 tests/shmem/transfers.c -o "$(TARGET)/shmem-transfers"
 	$(CC) -shared -fPIC -Wall -Wextra -Werror tests/verbs/dma_buf.c -o "$(TARGET)/dma_buf.so"
+	$(CC) -shared -fPIC -Wall -Wextra -Werror tests/verbs/pinned_queues.c -o "$(TARGET)/pinned_queues.so"
 	$(call clients,verbs --config 'target."cfg(unix)".runner="$(CURDIR)/tests/verbs/in-guest.sh"')
 
 SUITES += shmem

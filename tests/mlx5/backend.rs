@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use halyard_hal::plugin::Plugin;
 use halyard_hal::plugin::queues::Job;
-use halyard_hal::{Endpoint, Operation, Peer, Rights, Span, Transfer};
+use halyard_hal::{Endpoint, Header, Operation, Peer, Rights, Span, Transfer};
 use halyard_tests::conformance::{Fixture, Network};
 use halyard_tests::connectx::Fabric;
 use halyard_tests::{
     DEADLINE, Mpi, Run, Via, again, conformance, in_time, require, role, staged, standin,
 };
 use libloading::Library;
+use nix::sys::resource::{Resource, setrlimit};
 
 use crate::loaded::Model;
 
@@ -120,6 +121,35 @@ fn key_ends_with_its_region_even_under_a_transfer_of_the_owners() {
     }
     network.until("the owner's get", |it| it.finished.len() == 2);
     assert_eq!(network.finished, [(1, false), (0, true)]);
+}
+
+#[test]
+fn cache_that_fills_the_memlock_limit_makes_way_for_a_new_peer() {
+    if role().is_none() {
+        return drop(again("confined").run().succeeded());
+    }
+    // A refusal is blamed on the limit only if the process has one.
+    setrlimit(Resource::RLIMIT_MEMLOCK, 0, 0).unwrap();
+    let (fixture, mut memory) = (OnModel(Model::take()), vec![0u8; 4 << 20]);
+    let (span, mut network) = (Span::of_mut(&mut memory), Network::new(&fixture, 1));
+    // SAFETY: the memory outlives the network.
+    let key = unsafe { network.nodes[1].register(span, Rights::READ) }.unwrap().key;
+    // This leaves a second registration of it all in the cache.
+    start_get(&mut network, 0, span.part(0, 64), span.part(64, 64), key);
+    network.until("the get", |it| it.finished.pop() == Some((0, true)));
+    fixture.0.set("memlock", 8 << 20);
+    let mut newcomers = Network::new(&fixture, 1);
+    newcomers.send(0, 1, (Header { words: [1, 2], kind: 0 }, vec![3]));
+    newcomers.settle();
+}
+
+#[test]
+fn forked_child_that_drops_an_endpoint_keeps_its_own_memory() {
+    if role().is_none() {
+        return drop(again("alone").run().succeeded());
+    }
+    let fixture = OnModel(Model::take());
+    crate::fork::assert_child_keeps_its_memory(Network::new(&fixture, 1));
 }
 
 /// The driver lets go of host memory only when no kernel runs.

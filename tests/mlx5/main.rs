@@ -4,6 +4,7 @@
 mod backend;
 mod command;
 mod foreign;
+mod fork;
 #[allow(dead_code, reason = "the plugin uses the rest")]
 #[path = "../../backends/mlx5/src/formats/mod.rs"]
 mod formats;

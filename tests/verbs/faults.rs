@@ -141,6 +141,14 @@ fn forked_child_that_drops_an_endpoint_leaves_its_parents_queues_alone() {
     packets.assert_carried(200_000);
 }
 
+#[test]
+fn forked_child_that_drops_an_endpoint_keeps_its_own_memory() {
+    need_guest!();
+    let [left, right] = pair(&[]);
+    pass(&left, &right, 8);
+    crate::fork::assert_child_keeps_its_memory((left, right));
+}
+
 /// The resident bytes and the open descriptors of this process.
 fn footprint() -> (usize, usize) {
     let memory = fs::read_to_string("/proc/self/smaps_rollup").unwrap();

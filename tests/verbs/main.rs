@@ -3,6 +3,8 @@
 mod backend;
 mod crowd;
 mod faults;
+#[path = "../mlx5/fork.rs"]
+mod fork;
 mod gpu;
 #[allow(dead_code)]
 #[path = "../faults/ledger.rs"]

@@ -1,13 +1,15 @@
 //! The registration cache, and the limit on locked memory.
 
 use std::process::Command;
-use std::{ptr, slice};
+use std::{fs, ptr, slice};
 
+use halyard::one_sided::{AtomicDomain, Options};
 use halyard::{Endpoint, ErrorKind, Selector};
 use halyard_hal::{SendMode, Span};
-use halyard_tests::{Run, again, refuse, role};
+use halyard_tests::{Run, again, refuse, role, staged};
 use nix::sys::resource::{Resource, setrlimit};
 
+use crate::fork::in_child;
 use crate::rails::{Meter, count, need_guest, open, pair, try_open};
 use crate::talk::{finish, pass, pattern};
 
@@ -21,6 +23,10 @@ fn map(address: *mut u8) -> *mut u8 {
     // SAFETY: the tests replace only what they have mapped.
     unsafe { libc::mmap(address.cast(), LENGTH, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) }
         .cast()
+}
+
+fn two_places() -> [*mut u8; 2] {
+    [ptr::null_mut(); 2].map(map)
 }
 
 fn bytes<'a>(pages: *mut u8) -> &'a mut [u8] {
@@ -45,7 +51,7 @@ fn transfer([left, right]: &[Endpoint; 2], [source, target]: [*mut u8; 2], seed:
 
 /// Transfers between the same addresses, and gives them other pages in between, in five ways.
 fn transfer_across_changes(ends: &[Endpoint; 2]) {
-    let (places, packets) = ([map(ptr::null_mut()), map(ptr::null_mut())], Meter::packets("rxe0"));
+    let (places, packets) = (two_places(), Meter::packets("rxe0"));
     for round in 0..15 {
         transfer(ends, places, 2 * round);
         transfer(ends, places, 2 * round + 1);
@@ -99,14 +105,49 @@ fn nothing_is_cached_where_userfaultfd_is_refused() {
 }
 
 #[test]
+fn forked_child_does_not_trust_its_parents_regions() {
+    need_guest!();
+    let (parent, places) = (open("rxe0", &[]), two_places());
+    let options = Options::default().atomic_domain(AtomicDomain::Nic);
+    // SAFETY: the pages stay for as long as the region does.
+    let region = unsafe { parent.domain().register(Span::new(places[0], LENGTH), options) };
+    let region = region.unwrap();
+    in_child(|| {
+        drop(region);
+        let ends = pair(&[]);
+        (0..2).for_each(|seed| transfer(&ends, places.map(map), seed));
+    });
+}
+
+/// This test again, without root's right to pass the limit on locked memory.
+fn again_under_memlock() -> Command {
+    let (mut confined, test) = (Command::new("setpriv"), again("confined"));
+    confined.arg("--bounding-set=-ipc_lock").arg(test.get_program()).args(test.get_args());
+    confined.envs(test.get_envs().flat_map(|it| Some((it.0, it.1?))));
+    confined
+}
+
+#[test]
+fn cache_that_fills_the_memlock_limit_makes_way_for_a_new_peer() {
+    need_guest!();
+    if role().is_none() {
+        let shim = staged("../pinned_queues.so");
+        return drop(again_under_memlock().env("LD_AUDIT", shim).run().succeeded());
+    }
+    let (ends, newcomer) = (pair(&[]), open("rxe1", &[]));
+    transfer(&ends, two_places(), 0);
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let pinned = status.lines().find_map(|line| line.strip_prefix("VmPin:")?.strip_suffix("kB"));
+    let pinned = pinned.unwrap().trim().parse::<u64>().unwrap() << 10;
+    setrlimit(Resource::RLIMIT_MEMLOCK, pinned, pinned).unwrap();
+    pass(&newcomer, &ends[0], 8);
+}
+
+#[test]
 fn low_memlock_limit_is_named_with_the_need() {
     need_guest!();
     if role().is_none() {
-        let mut confined = Command::new("setpriv");
-        let test = again("confined");
-        confined.arg("--bounding-set=-ipc_lock").arg(test.get_program()).args(test.get_args());
-        let output =
-            confined.envs(test.get_envs().flat_map(|it| Some((it.0, it.1?)))).run().succeeded();
+        let output = again_under_memlock().run().succeeded();
         let lines: Vec<_> = output.stderr.lines().collect();
         let explains = |line: &str| line.contains("register 3") && line.contains("limit is 2M");
         return assert!(matches!(lines[..], [line] if explains(line)), "{output}");

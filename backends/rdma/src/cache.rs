@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use halyard_hal::{ErrorKind, Result, Rights, Span};
+use halyard_hal::{Error, ErrorKind, Result, Rights, Span};
 
 use crate::gpu::{Allocations, on_gpu};
 use crate::library::unsupported;
@@ -183,6 +183,15 @@ pub(crate) fn forget(domain: &Arc<Domain>) {
     lock().entries.retain(|_, entry| !Arc::ptr_eq(&entry.pinned.domain, domain));
 }
 
+/// Runs `make`, and again without the idle entries if they may be what fills the memlock limit.
+/// A driver pins memory for each queue that it makes.
+pub fn with_room_to_pin<T>(mut make: impl FnMut() -> Result<T>) -> Result<T> {
+    make().or_else(|error| {
+        lock().make_way(error)?;
+        make()
+    })
+}
+
 /// Unpins what the program has freed. A plugin calls it when it has nothing better to do.
 pub fn sweep_cache() {
     if let Ok(mut cache) = CACHE.try_lock() {
@@ -256,7 +265,9 @@ impl Cache {
             self.entries.range(..=(wanted.start, u64::MAX)).rfind(|(_, it)| {
                 let is_readable =
                     it.guard == Guard::Region && it.pinned.rights.contains(Rights::READ);
-                is_readable && wanted.end <= it.pinned.range.end
+                // A forked child may end its parent's region, and leave the entry here.
+                let is_ours = it.pinned.domain.process == domain.process;
+                is_readable && is_ours && wanted.end <= it.pinned.range.end
             })?;
         let choices = [region.pinned.range.clone(), pages_of(wanted)];
         choices.into_iter().find_map(|range| {
@@ -269,12 +280,18 @@ impl Cache {
     /// Runs `pin`, and again without the idle entries if they may be what fills the memlock limit.
     fn pin(&mut self, pin: impl Fn() -> Result<Pinned>) -> Result<Pinned> {
         pin().or_else(|error| {
-            if error.kind() != ErrorKind::Limit {
-                return Err(error);
-            }
-            self.entries.retain(|_, entry| !entry.is_idle());
+            self.make_way(error)?;
             pin()
         })
+    }
+
+    /// Drops the idle entries if that could mend `error`, and otherwise returns it.
+    fn make_way(&mut self, error: Error) -> Result<()> {
+        if error.kind() != ErrorKind::Limit {
+            return Err(error);
+        }
+        self.entries.retain(|_, entry| !entry.is_idle());
+        Ok(())
     }
 
     fn pin_on_gpu(

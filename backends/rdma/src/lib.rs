@@ -15,7 +15,7 @@ mod port;
 mod watcher;
 
 pub use address::{PortAddress, Route};
-pub use cache::{Memory, report_cache, sweep_cache};
+pub use cache::{Memory, report_cache, sweep_cache, with_room_to_pin};
 pub use choice::choose_ports;
 pub use gpu::on_gpu;
 pub use library::{Library, Owned, check, refused, unsupported};

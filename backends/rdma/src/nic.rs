@@ -18,6 +18,7 @@ const FORK_UNPROTECTED: i32 = 0;
 pub(crate) struct Domain {
     pub verbs: &'static Verbs,
     pub name: String,
+    pub process: u32,
     pub protection: Owned<ibv_pd>,
     context: Owned<ibv_context>,
 }
@@ -27,7 +28,6 @@ pub struct Nic {
     domain: Arc<Domain>,
     limits: ibv_device_attr,
     cache_bytes: usize,
-    process: u32,
 }
 
 impl Nic {
@@ -36,7 +36,8 @@ impl Nic {
         static OPEN: Mutex<Vec<Weak<Nic>>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         open.retain(|nic| nic.strong_count() > 0);
-        let fits = |nic: &Arc<Self>| nic.domain.name == port.device && nic.process == process::id();
+        let fits =
+            |nic: &Arc<Self>| nic.domain.name == port.device && nic.domain.process == process::id();
         if let Some(nic) = open.iter().filter_map(Weak::upgrade).find(fits) {
             return Ok(nic);
         }
@@ -59,8 +60,8 @@ impl Nic {
             let made = (verbs.ibv_alloc_pd)(context.as_ptr());
             Owned::new(made, verbs.ibv_dealloc_pd, "make a protection domain")?
         };
-        let domain = Arc::new(Domain { verbs, name, protection, context });
-        Ok(Self { domain, limits, cache_bytes: settings.rdma_cache_bytes, process: process::id() })
+        let domain = Arc::new(Domain { verbs, name, process: process::id(), protection, context });
+        Ok(Self { domain, limits, cache_bytes: settings.rdma_cache_bytes })
     }
 
     /// Its context, valid for as long as it is.

@@ -5,7 +5,7 @@ use std::{mem, ptr};
 
 use halyard_hal::{Peer, Result};
 use halyard_rdma::sys::{ibv_access_flags as Access, ibv_qp_attr_mask as Mask, *};
-use halyard_rdma::{Owned, PortAddress, Route, check};
+use halyard_rdma::{Owned, PortAddress, Route, check, with_room_to_pin};
 
 use crate::station::{Station, Stations};
 use crate::wire::End;
@@ -105,10 +105,10 @@ impl Queue {
         let mut make = |inline| {
             wish.cap.max_inline_data = inline;
             // SAFETY: an endpoint drops its queues before their stations.
-            unsafe {
+            with_room_to_pin(|| unsafe {
                 let made = (calls.ibv_create_qp)(station.nic.protection_domain(), &mut wish);
                 Owned::new(made, calls.ibv_destroy_qp, "make a queue pair").map(|it| (it, inline))
-            }
+            })
         };
         let [most, fewer @ ..] = INLINE_WISHES;
         let first = make(if matches!(role, Role::Frames | Role::OneSided) { most } else { 0 });

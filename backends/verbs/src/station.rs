@@ -5,7 +5,7 @@ use std::sync::Arc;
 use halyard_config::{Settings, info};
 use halyard_hal::{Error, Result};
 use halyard_rdma::sys::ibv_atomic_cap;
-use halyard_rdma::{Nic, Port};
+use halyard_rdma::{Nic, Port, with_room_to_pin};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use crate::budget::Budget;
@@ -108,7 +108,7 @@ impl Stations {
 
     pub fn open(&mut self, port: usize) -> Result<&mut Station> {
         if self.stations[port].is_none() {
-            self.stations[port] = Some(self.open_anew(&self.ports[port])?);
+            self.stations[port] = Some(with_room_to_pin(|| self.open_anew(&self.ports[port]))?);
         }
         Ok(self.at(port))
     }
@@ -118,7 +118,8 @@ impl Stations {
         let (calls, buffers) = (self.calls, self.settings.verbs_receive_buffers);
         let station = self.open(port)?;
         if station.inbox.is_none() {
-            station.inbox = Some(Inbox::new(calls, &station.nic, &station.channel, buffers)?);
+            let make = || Inbox::new(calls, &station.nic, &station.channel, buffers);
+            station.inbox = Some(with_room_to_pin(make)?);
         }
         Ok(())
     }

@@ -90,6 +90,7 @@ void mlx5dv_devx_free_uar(struct mlx5dv_devx_uar *devx) {
 
 static struct mlx5dv_devx_umem *add_umem(struct ibv_context *context, struct memory memory, uint32_t access, bool mapped) {
     if (!(access & IBV_ACCESS_LOCAL_WRITE)) return errno = EINVAL, NULL;
+    if (!may_pin(memory.size)) return errno = ENOMEM, NULL;
     struct umem *umem = object_new(UMEM, sizeof *umem, context);
     if (!umem) return NULL;
     umem->memory = memory, umem->mapped = mapped;

@@ -36,6 +36,7 @@ enum { MAX_DEVICES = 4, MAX_OBJECTS = 1 << 14, MAX_READS_LOG = 4, MAX_DC_SEGMENT
     X(deaf)             /* So many queue pairs, the first to be rung, never hear a doorbell. */    \
     X(fail_request)     /* Counts down; the request that reaches 0 runs out of retries. */         \
     X(fail_call)        /* Counts down; the call that reaches 0 makes no object. */                \
+    X(memlock)          /* The most bytes that may be pinned, unless it is 0. */                   \
     X(trace)            /* Each request's meaning goes to standard output. */                      \
     X(no_devx) X(no_dedicated_uar) X(no_blueflame_uar) X(no_shared_uar) X(no_dmabuf)               \
     X(no_peermem) X(no_dc) X(no_compact_av) X(no_masked_atomics)                                   \
@@ -135,6 +136,8 @@ void leave(void);
 
 /* A new object, not yet in the table; or null, with `errno` set, when `fail_call` strikes. */
 void *object_new(enum kind kind, size_t size, struct ibv_context *context);
+/* Whether `memlock` leaves room for so many more bytes. */
+bool may_pin(size_t size);
 void object_use(struct object *user, struct object *used);
 void object_add(struct object *object);
 void object_destroy(struct object *object);

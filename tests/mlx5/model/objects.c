@@ -88,6 +88,18 @@ void *object_new(enum kind kind, size_t size, struct ibv_context *context) {
     return object;
 }
 
+bool may_pin(size_t size) {
+    if (!model.memlock) return true;
+    enter();
+    int cursor = 0;
+    for (struct object *object; (object = object_next(&cursor));) {
+        if (object->kind == MR) size += ((struct mr *)object)->memory.size;
+        if (object->kind == UMEM) size += ((struct umem *)object)->memory.size;
+    }
+    leave();
+    return size <= (size_t)model.memlock;
+}
+
 void object_use(struct object *user, struct object *used) {
     REQUIRE(user->context == used->context, "an object uses one of another context");
     struct object **slot = user->uses;

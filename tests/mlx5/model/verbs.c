@@ -111,6 +111,7 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
 static struct ibv_mr *add_region(struct ibv_pd *pd, struct memory memory, uint64_t address, unsigned access) {
     if (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) && !(access & IBV_ACCESS_LOCAL_WRITE))
         return errno = EINVAL, NULL;
+    if (!may_pin(memory.size)) return errno = ENOMEM, NULL;
     struct mr *mr = object_in(pd, MR, sizeof *mr);
     if (!mr) return NULL;
     mr->memory = memory, mr->address = address, mr->access = access;

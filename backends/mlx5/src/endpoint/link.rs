@@ -7,7 +7,7 @@ use std::sync::Arc;
 use halyard_hal::{
     Contact, Error, ErrorKind, Exchange, Flow, Header, Peer, Result, Sink, Transfer,
 };
-use halyard_rdma::PortAddress;
+use halyard_rdma::{PortAddress, with_room_to_pin};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
@@ -54,7 +54,7 @@ impl Link {
         let route = adapter
             .route(&PortAddress::read_from_bytes(&contact.card.bytes).map_err(malformed)?)?;
         let recipe = Recipe { count: PAIRS, depth: DEPTH, ..Recipe::default() };
-        let bank = Bank::new(adapter, recipe, std::slice::from_ref(uar))?;
+        let bank = with_room_to_pin(|| Bank::new(adapter, recipe, std::slice::from_ref(uar)))?;
         let (rings, mut exchange) = (Rings::new(adapter, FRAMES)?, Exchange::new(contact)?);
         let numbers = std::array::from_fn(|pair| bank.pairs[pair].number.into());
         let ours = rings.ours();
