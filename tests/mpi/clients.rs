@@ -32,9 +32,19 @@ fn mpi4py_suite_passes_on_open_mpi_5() {
 #[test]
 fn mpi4py_suite_passes_on_mpich() {
     require!(Mpich);
-    // Both fail on libfabric's tcp provider too. In the second, MPICH probes for any source and then
-    // receives from any source, and a rank's message to itself can slip in between.
-    mpi4py_passes(Mpich, &["*.testGetFortranInfo", "*.TestTopoWorld*.testDistgraphcomm"]);
+    // All of these fail on libfabric's tcp provider too, if only now and then.
+    let exclusions = [
+        "*.testGetFortranInfo",
+        // MPICH probes for any source and then receives from any source, and a rank's message to
+        // itself can slip in between.
+        "*.TestTopoWorld*.testDistgraphcomm",
+        // mpi4py's mutex clears its link to the next waiter and joins the queue with no flush in
+        // between. MPICH may clear it after that waiter has set it, and both then spin for ever.
+        "*.TestMutex*World.*",
+        "*.TestCondition*World.*",
+        "*.TestSemaphoreWorld.*",
+    ];
+    mpi4py_passes(Mpich, &exclusions);
 }
 
 #[test]
