@@ -60,6 +60,11 @@ fn messages_go_by_every_call() {
 }
 
 #[test]
+fn request_is_stored_before_another_thread_can_take_its_result() {
+    Command::new(link_shared("tests/mpi/capi/handover.c")).run().succeeded();
+}
+
+#[test]
 fn one_sided_calls_work_on_every_path() {
     let program = link_shared("tests/mpi/capi/one_sided.c");
     let operations = |stats: &Stats, path| stats.sum(&format!("/one_sided/{path}/operations"));

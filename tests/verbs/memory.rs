@@ -41,8 +41,8 @@ fn transfer([left, right]: &[Endpoint; 2], [source, target]: [*mut u8; 2], seed:
     bytes(source).copy_from_slice(&pattern(LENGTH, seed));
     // SAFETY: both are waited for below.
     let (send, receive) = unsafe {
-        let send = left.start_send_raw(peer, 1.into(), span(source), SendMode::Standard, 0);
-        (send.unwrap(), right.start_receive_raw(Selector::tag(1), span(target), 0).unwrap())
+        let send = left.start_send_raw(peer, 1.into(), span(source), SendMode::Standard, 0, drop);
+        (send.unwrap(), right.start_receive_raw(Selector::tag(1), span(target), 0, drop).unwrap())
     };
     finish(right, receive, &[left]);
     finish(left, send, &[right]);

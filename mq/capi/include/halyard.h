@@ -208,7 +208,8 @@ halyard_status halyard_receive(halyard_endpoint endpoint, const halyard_selector
                                halyard_message *message);
 
 /* Start a send or receive. The buffer is Halyard's until the result is taken or the endpoint is
- * closed. `request` may be null, if the result is left to halyard_wait_any. */
+ * closed. `request` is stored before any thread can take the result. It may be null, if the result
+ * is left to halyard_wait_any. */
 halyard_status halyard_start_send(halyard_endpoint endpoint, halyard_peer peer, halyard_tag tag,
                                   const void *buffer, size_t length, unsigned flags, void *context,
                                   halyard_request *request);

@@ -10,7 +10,7 @@ use libc::iovec;
 
 use crate::endpoint::EndpointHandle;
 use crate::message::{CSelector, Message, Messages, Ticket, read_selector};
-use crate::requests::start;
+use crate::requests::{start, store_in};
 
 /// Defines a blocking and a nonblocking receive whose buffer `$buffer` makes from two arguments.
 macro_rules! receives {
@@ -46,9 +46,9 @@ macro_rules! receives {
             request: Out<'_, Ticket>,
         ) -> Status {
             // SAFETY: the header's contract.
-            start(endpoint, context, request, |endpoint, context| unsafe {
-                let buffer = $buffer(first, count)?.into();
-                Ok(endpoint.start_receive_raw(read_selector(selector)?, buffer, context)?)
+            start(endpoint, context, |endpoint, context| unsafe {
+                let (buffer, selector) = ($buffer(first, count)?.into(), read_selector(selector)?);
+                Ok(endpoint.start_receive_raw(selector, buffer, context, store_in(request))?)
             })
         }
     };
@@ -100,9 +100,11 @@ unsafe extern "C" fn halyard_start_receive_claimed(
     context: *mut c_void,
     request: Out<'_, Ticket>,
 ) -> Status {
-    start(endpoint, context, request, |endpoint, context| {
+    start(endpoint, context, |endpoint, context| {
         let (claim, buffer) = (Claim(claim.bits()), span(buffer, room)?.into());
         // SAFETY: the header's contract.
-        Ok(unsafe { endpoint.start_receive_claimed_raw(claim, buffer, context) }?)
+        Ok(unsafe {
+            endpoint.start_receive_claimed_raw(claim, buffer, context, store_in(request))
+        }?)
     })
 }

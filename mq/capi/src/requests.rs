@@ -10,21 +10,21 @@ use halyard_ffi::status::{Result, Status, invalid};
 use crate::endpoint::EndpointHandle;
 use crate::message::{Message, Messages, Ticket};
 
-/// Starts an operation by `post`, and gives its request to a caller that wants it.
+/// Gives a request to a caller that wants it. It runs under the endpoint's lock: the thread that
+/// takes the result may free that place.
+#[inline(always)]
+pub fn store_in(place: Out<'_, Ticket>) -> impl FnOnce(Request) {
+    |request| _ = place.map(|place| place.write(Ticket::new(request.to_bits())))
+}
+
+/// Starts an operation by `post`, which is given the context as a word.
 #[inline(always)]
 pub fn start(
     endpoint: EndpointHandle,
     context: *mut c_void,
-    request: Out<'_, Ticket>,
     post: impl FnOnce(&SharedEndpoint, u64) -> Result<Request>,
 ) -> Status {
-    endpoint.call(|endpoint| {
-        let started = post(endpoint, context.expose_provenance() as u64)?;
-        if let Some(request) = request {
-            request.write(Ticket::new(started.to_bits()));
-        }
-        Ok(())
-    })
+    endpoint.call(|endpoint| post(endpoint, context.expose_provenance() as u64).map(drop))
 }
 
 #[unsafe(no_mangle)]

@@ -10,7 +10,7 @@ use libc::iovec;
 
 use crate::endpoint::EndpointHandle;
 use crate::message::{CTag, Ticket};
-use crate::requests::start;
+use crate::requests::{start, store_in};
 
 /// `HALYARD_SYNCHRONOUS`.
 const SYNCHRONOUS: u64 = 1;
@@ -51,9 +51,10 @@ macro_rules! sends {
             request: Out<'_, Ticket>,
         ) -> Status {
             // SAFETY: the header's contract.
-            start(endpoint, context, request, |endpoint, context| unsafe {
+            start(endpoint, context, |endpoint, context| unsafe {
                 let (peer, buffer) = (Peer::from_number(peer), $buffer(first, count)?.into());
-                Ok(endpoint.start_send_raw(peer, tag.into(), buffer, mode(flags)?, context)?)
+                let (tag, mode) = (tag.into(), mode(flags)?);
+                Ok(endpoint.start_send_raw(peer, tag, buffer, mode, context, store_in(request))?)
             })
         }
     };

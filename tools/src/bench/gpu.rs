@@ -73,8 +73,10 @@ unsafe fn stream(pair: &Pair, spans: &[Span], budget: Duration) -> Result<f64> {
     // SAFETY: the caller lends the spans, and each is in one operation at a time.
     let begin = |span: Span| unsafe {
         match pair.leads {
-            true => endpoint.start_send_raw(pair.other, tag, span.into(), SendMode::Standard, 0),
-            false => endpoint.start_receive_raw(selector, span.into(), 0),
+            true => {
+                endpoint.start_send_raw(pair.other, tag, span.into(), SendMode::Standard, 0, drop)
+            }
+            false => endpoint.start_receive_raw(selector, span.into(), 0, drop),
         }
     };
     let per_window = pair.time(budget, |count| {

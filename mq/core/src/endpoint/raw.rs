@@ -1,6 +1,4 @@
 //! Nonblocking calls on buffers that the caller keeps alive, for bindings to other languages.
-//!
-//! Each takes a word, which comes back as [`Completed::context`](super::Completed::context).
 
 use halyard_hal::lock::RawMutex;
 use halyard_hal::{
@@ -11,10 +9,12 @@ use super::{Endpoint, Inner, Request};
 use crate::engine::Engine;
 
 impl<L: RawMutex> Endpoint<L> {
-    /// [`Endpoint::start_send`] from any buffer, in any mode.
+    /// [`Endpoint::start_send`] from any buffer, in any mode. `context` comes back with the result.
+    /// `announce` is given the request before any other thread can take that result.
     ///
     /// # Safety
     /// The buffer stays readable and unchanged until the result is taken or the endpoint closes.
+    /// `announce` does not use the endpoint.
     #[inline(always)]
     pub unsafe fn start_send_raw(
         &self,
@@ -23,32 +23,36 @@ impl<L: RawMutex> Endpoint<L> {
         buffer: Buffer,
         mode: SendMode,
         context: u64,
+        announce: impl FnOnce(Request),
     ) -> Result<Request> {
         let envelope = Envelope::new(peer, tag, buffer.len());
         self.start_lent(
             Some(envelope),
             context,
+            announce,
             #[inline(always)]
             // SAFETY: the caller's promise.
             |engine, word| unsafe { engine.send(peer, tag, buffer, mode, word) },
         )
     }
 
-    /// [`Endpoint::start_receive`] into any buffer.
+    /// [`Endpoint::start_receive`] into any buffer. The rest is as for [`Endpoint::start_send_raw`].
     ///
     /// # Safety
     /// The buffer stays writable and otherwise unused until the result is taken or the endpoint
-    /// closes.
+    /// closes. `announce` does not use the endpoint.
     #[inline(always)]
     pub unsafe fn start_receive_raw(
         &self,
         selector: Selector,
         buffer: Buffer,
         context: u64,
+        announce: impl FnOnce(Request),
     ) -> Result<Request> {
         self.start_lent(
             None,
             context,
+            announce,
             #[inline(always)]
             // SAFETY: the caller's promise.
             |engine, word| unsafe { engine.receive(selector, buffer, word).map(Some) },
@@ -64,9 +68,10 @@ impl<L: RawMutex> Endpoint<L> {
         claim: Claim,
         buffer: Buffer,
         context: u64,
+        announce: impl FnOnce(Request),
     ) -> Result<Request> {
         // SAFETY: the caller's promise.
-        self.start_lent(None, context, |engine, word| unsafe {
+        self.start_lent(None, context, announce, |engine, word| unsafe {
             engine.receive_claimed(claim, buffer, word).map(Some)
         })
     }
@@ -76,6 +81,7 @@ impl<L: RawMutex> Endpoint<L> {
         &self,
         envelope: Option<Envelope>,
         context: u64,
+        announce: impl FnOnce(Request),
         post: impl FnOnce(&mut Engine, u64) -> Result<Option<RequestId>>,
     ) -> Result<Request> {
         let Inner { engine, operations, .. } = &mut *self.shared.lock();
@@ -86,6 +92,6 @@ impl<L: RawMutex> Endpoint<L> {
             #[inline(always)]
             |word| post(engine, word),
         );
-        handle.map(|handle| Request(handle.0))
+        handle.map(|handle| Request(handle.0)).inspect(|&request| announce(request))
     }
 }
