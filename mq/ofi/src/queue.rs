@@ -118,7 +118,10 @@ impl Queue {
     /// Whether the program may sleep on the queue's descriptor.
     pub fn arm(&self) -> bool {
         let bell = self.descriptor.as_ref().map(|descriptor| &descriptor.bell);
-        _ = bell.map(|bell| bell.read());
+        // It may have rung for a signal, which leaves no other trace to find.
+        if bell.is_some_and(|bell| bell.read().is_ok()) {
+            return false;
+        }
         let busy = |Member { core, queue }: &Member| {
             let mut state = core.lock();
             let idle = state.engine.arm();
@@ -215,6 +218,7 @@ extern "C" fn signal(queue: &Queue) -> c_int {
     status(|| {
         queue.signalled.store(true, Relaxed);
         queue.members.rouse();
+        _ = queue.descriptor.as_ref().map(|descriptor| descriptor.bell.write(1));
         Ok(())
     })
 }

@@ -95,3 +95,16 @@ TEST(descriptor_turns_readable_for_what_is_posted_after_trywait) {
     EQUAL(success(left.cq).op_context, 4);
     fall_asleep(left.cq);
 }
+
+TEST(signal_ends_a_sleep_on_the_descriptor_or_forestalls_it) {
+    left = open_side();
+    struct fid *queue = &left.cq->fid;
+    fall_asleep(left.cq);
+    OK(fi_cq_signal(left.cq));
+    CHECK(turns_readable(left.cq, 0));
+
+    fall_asleep(left.cq);
+    OK(fi_cq_signal(left.cq));
+    EQUAL(fi_trywait(fabric, &queue, 1), -FI_EAGAIN);
+    fall_asleep(left.cq);
+}
