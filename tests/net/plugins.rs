@@ -1,10 +1,13 @@
 //! Finding, loading and refusing plugins.
 
+use std::cell::RefCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use halyard_tests::{Run, Scratch, halyard, staged};
+use halyard_config::Settings;
+use halyard_hal::plugin::queues::Job;
+use halyard_tests::{Run, Scratch, again, halyard, role, staged};
 
 use crate::talk::{converse, try_open};
 
@@ -79,6 +82,56 @@ fn installed_plugin_is_found_and_gets_the_settings_and_the_log_of_its_host() {
         output.stderr.contains("] the example backend sees a connect timeout of 77s"),
         "{output}"
     );
+}
+
+#[test]
+fn later_endpoint_s_default_level_does_not_silence_a_plugin() {
+    if role().is_some() {
+        let folder = example().parent().unwrap().display().to_string();
+        let settings = [("BACKEND_PATH", &*folder), ("BACKENDS", "example"), ("LOG", "info")];
+        try_open(&settings).and_then(|_| try_open(&settings[..2])).unwrap();
+        return;
+    }
+    let output = again("opener").env_remove("HALYARD_LOG").run().succeeded();
+    assert_eq!(output.stderr.matches("the example backend sees").count(), 2, "{output}");
+}
+
+#[test]
+fn library_from_a_relative_path_finds_its_plugins_after_the_program_changes_directory() {
+    let (folder, tree) = (Scratch::new(), staged(""));
+    let (source, program) = (folder.join("mover.c"), folder.join("mover"));
+    let text = r#"
+        #include <halyard.h>
+        #include <stdio.h>
+        #include <unistd.h>
+        int main(void) {
+            if (chdir("/") == 0 && halyard_open(NULL, &(halyard_endpoint){0}) != HALYARD_OK)
+                puts(halyard_last_error());
+        }"#;
+    fs::write(&source, text).unwrap();
+    let mut cc = Command::new("cc");
+    cc.arg(source).args(["-Iinclude", "-Llib", "-lhalyard", "-o"]).arg(&program);
+    cc.current_dir(&tree).run().succeeded();
+    // The refusal lists the backends that were found.
+    let settings = [("LD_LIBRARY_PATH", "lib"), ("HALYARD_BACKENDS", "none")];
+    let output = Command::new(program).current_dir(tree).envs(settings).run().succeeded();
+    assert!(output.stdout.contains(", verbs, tcp"), "{output}");
+}
+
+#[test]
+fn rank_with_queues_of_another_version_tells_the_others() {
+    let (folder, mut settings) = (Scratch::new(), Settings::default());
+    compile(&folder, "old", "const unsigned HALYARD_QUEUES[2] = {0, 8};");
+    settings.backend_path = Some(folder.to_path_buf());
+    let told = RefCell::new(Vec::new());
+    let all = |mine: &[u8]| {
+        told.borrow_mut().push(mine.to_vec());
+        Ok(vec![mine.to_vec(), vec![1]])
+    };
+    let job = Job { rank: 0, ranks: 2, contexts: 1, counters: 0 };
+    let error = halyard_select::open_queues("old", &settings, job, None, &all).err().unwrap();
+    assert_eq!(told.into_inner(), [[0]]);
+    assert!(error.to_string().contains("old.so: its table is version 0"), "{error}");
 }
 
 #[test]

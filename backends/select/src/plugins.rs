@@ -41,12 +41,25 @@ fn install_prefix() -> Option<PathBuf> {
         let found = libc::dladdr(install_prefix as *const _, &mut object) != 0;
         (found && !object.dli_fname.is_null()).then(|| CStr::from_ptr(object.dli_fname))
     };
-    // For the program itself, `dladdr` gives whatever it was called by.
+    // For the program itself, `dladdr` gives whatever it was called by. A relative name is from
+    // a directory that the program may have left.
     let library = name.map(|name| Path::new(OsStr::from_bytes(name.to_bytes())));
-    let library = library.filter(|path| path.to_string_lossy().contains(".so"));
-    let file = library.map_or_else(env::current_exe, fs::canonicalize).ok()?;
+    let library =
+        library.filter(|path| path.is_absolute() && path.to_string_lossy().contains(".so"));
+    let file = library.map_or_else(mapped_file, |path| fs::canonicalize(path).ok())?;
     let folder = file.ancestors().find(|path| path.ends_with("bin") || path.ends_with("lib"))?;
     folder.parent().map(Path::to_owned)
+}
+
+/// The file that holds this code, by the kernel's list of mappings.
+fn mapped_file() -> Option<PathBuf> {
+    let (maps, here) = (fs::read("/proc/self/maps").ok()?, mapped_file as *const () as usize);
+    let end = |line| {
+        let line = String::from_utf8_lossy(line);
+        usize::from_str_radix(line.split(['-', ' ']).nth(1)?, 16).ok()
+    };
+    let line = maps.split(|&byte| byte == b'\n').find(|line| end(line) > Some(here))?;
+    Some(OsStr::from_bytes(&line[line.iter().position(|&byte| byte == b'/')?..]).into())
 }
 
 /// Opens the plugin in `file`. [`ErrorKind::Invalid`] means that the file is no good.
@@ -98,6 +111,6 @@ fn check_whole(file: &Path) -> Result<()> {
     }
 }
 
-fn invalid(file: &Path, why: impl Display) -> Error {
+pub(crate) fn invalid(file: &Path, why: impl Display) -> Error {
     Error::new(ErrorKind::Invalid, format_args!("{}: {why}", file.display()))
 }

@@ -56,7 +56,11 @@ fn table(name: &str, settings: &Settings) -> Result<*const QueueTable> {
         let why = format_args!("libhalyard_backend_{name}.so is not installed");
         Error::new(ErrorKind::Unsupported, why)
     };
-    plugins::symbol(&plugins::find(settings).remove(name).ok_or_else(absent)?, QueueTable::SYMBOL)
+    let file = plugins::find(settings).remove(name).ok_or_else(absent)?;
+    let table = plugins::symbol(&file, QueueTable::SYMBOL)?;
+    // SAFETY: it is the plugin's table.
+    unsafe { ExportedQueues::check(table) }.map_err(|why| plugins::invalid(&file, why))?;
+    Ok(table)
 }
 
 struct Cuda {

@@ -125,7 +125,10 @@ pub(super) unsafe fn adopt(host: &Host<'_>) -> Settings {
         // A newer host has settings that this plugin has never heard of.
         _ = settings.set(&text(setting.name), &text(setting.value));
     }
-    log::set_level(settings.log);
+    // The host filters again, so the most talkative of its endpoints decides.
+    if !log::enabled(settings.log) {
+        log::set_level(settings.log);
+    }
     settings
 }
 

@@ -53,11 +53,12 @@ impl Record {
 /// Makes the library's state. `threads` is how many the program had before it joined `job`.
 pub fn open(job: &Job, thread_level: c_int, threads: Option<usize>) -> Result<World> {
     let (me, size) = (job.rank(), job.size());
-    let endpoint = Endpoint::builder().open()?;
-    let is_counting = Settings::load()?.stats.is_some();
+    let (mut builder, is_counting) = (Endpoint::builder(), Settings::load()?.stats.is_some());
     if environment::wants_debugging() && !log::enabled(Level::Debug) {
-        log::set_level(Level::Debug);
+        // As a setting, it reaches plugins too.
+        builder = builder.set("LOG", "debug");
     }
+    let endpoint = builder.open()?;
     let heap_bytes = environment::heap_bytes()?.max(1).next_multiple_of(cpu::page_size());
     if me == 0 {
         environment::announce(heap_bytes);

@@ -43,6 +43,15 @@ unsafe extern "C" fn gather(
 }
 
 impl ExportedQueues {
+    /// Refuses a table of another version, as [`ExportedQueues::open`] does before it gathers.
+    ///
+    /// # Safety
+    /// As for [`ExportedQueues::open`].
+    pub unsafe fn check(table: *const QueueTable) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { checked(table, QueueTable::VERSION) }.map(drop)
+    }
+
     /// Makes and connects this rank's queues.
     ///
     /// # Safety
