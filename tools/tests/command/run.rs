@@ -1,8 +1,10 @@
 //! `halyard run`. The launcher behind it has its own tests.
 
+use std::fs::File;
 use std::path::Path;
+use std::process::Command;
 
-use halyard_tests::{Output, Run, Scratch};
+use halyard_tests::{Output, Run, Scratch, skip};
 
 use crate::{halyard, with_unread_stderr};
 
@@ -56,4 +58,17 @@ fn abort_keeps_its_status_when_other_ranks_catch_the_signal_that_ends_them() {
         [ $HALYARD_RANK = 1 ] || echo cmd=abort exitcode=3 >&$PMI_FD; sleep 600 & wait";
     let output = halyard("run -n 2 bash -c").arg(script).run();
     assert_eq!(output.status.code(), Some(3), "{output}");
+}
+
+/// Yama puts the same check on `mem` as on cross-memory attach.
+#[test]
+fn ranks_may_read_each_other_wherever_a_parent_may_read_its_child() {
+    let child = Command::new("sleep").arg("600").start();
+    if let Err(cause) = File::open(format!("/proc/{}/mem", child.pid())) {
+        skip!("this machine lets no process read another: {cause}");
+    }
+    let script = "set -e; meet() { echo cmd=barrier_in >&$PMI_FD; read <&$PMI_FD; }; \
+        echo $$ >$HALYARD_RANK; meet; true </proc/$(<0)/mem </proc/$(<1)/mem; meet";
+    let scratch = Scratch::new();
+    halyard("run -n 2 bash -c").arg(script).current_dir(&*scratch).run().succeeded();
 }

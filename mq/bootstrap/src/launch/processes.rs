@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -111,6 +112,9 @@ pub(super) fn spawn(command: &[&OsStr], seat: Seat, mask: SigSet) -> io::Result<
         if getppid() != launcher {
             return Err(nix::Error::ESRCH.into());
         }
+        // Yama otherwise keeps siblings from cross-memory attach. Without Yama the call fails.
+        // SAFETY: it takes a number.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, launcher.as_raw() as libc::c_ulong) };
         fcntl(&seat.socket, FcntlArg::F_SETFD(FdFlag::empty()))?;
         if let Some(processor) = seat.processor {
             let mut only = CpuSet::new();
