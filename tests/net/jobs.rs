@@ -1,5 +1,6 @@
 //! MPI and OpenSHMEM jobs under real launchers, on two hosts with two ranks each.
 
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
@@ -124,7 +125,13 @@ fn psm2_job_uses_shm_within_a_host_and_tcp_between() {
         skip!("Open MPI has PSM2 only on x86-64");
     }
     isolated(|| {
-        let mut command = halyard();
+        // The other host's shell reads the command's path.
+        let tree = Scratch::new();
+        let prefix = tree.join("Ann's  tools (old)");
+        fs::create_dir_all(prefix.join("bin")).unwrap();
+        fs::copy(staged("bin/halyard"), prefix.join("bin/halyard")).unwrap();
+        symlink(staged("lib"), prefix.join("lib")).unwrap();
+        let mut command = Command::new(prefix.join("bin/halyard"));
         // An id has room for one address, and nothing here marks the bridge's as the wrong one.
         command.env("HALYARD_TCP_INTERFACES", "rail*");
         command.args(["exec", "--via", "psm2", "--"]).arg(mpi.tool("mpiexec"));

@@ -80,10 +80,15 @@ fn show_adapter(route: &mut Route) -> Result<()> {
     }
     let agent = "OMPI_MCA_orte_launch_agent";
     let daemon = env::var(agent).unwrap_or("orted".into());
-    route
-        .variables
-        .push((agent, format!("{} with-adapter -- {daemon}", env::current_exe()?.display())));
+    let program = escape(&env::current_exe()?.to_string_lossy());
+    route.variables.push((agent, format!("{program} with-adapter -- {daemon}")));
     Ok(())
+}
+
+/// `path` for another machine's shell. Quotes would not do, as Open MPI squeezes runs of spaces.
+fn escape(path: &str) -> String {
+    let backslash = |c| " \t\\'\"`$&|;<>()[]{}*?".contains(c).then_some('\\');
+    path.chars().flat_map(|c| backslash(c).into_iter().chain([c])).collect()
 }
 
 /// Open MPI's `arguments` with `-x NAME` for each variable that remote ranks need, in each of the
