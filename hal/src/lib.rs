@@ -14,6 +14,7 @@ mod frame;
 pub mod gpu;
 pub mod lock;
 mod matched;
+mod pages;
 mod peer;
 pub mod plugin;
 mod signals;
@@ -27,6 +28,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use exchange::Exchange;
 pub use frame::{Header, Payload};
 pub use matched::{Claim, Completion, Envelope, MatchedQueue, Outcome, RequestId, SendMode};
+#[doc(hidden)]
+pub use pages::Pages;
 pub use peer::Peer;
 #[doc(hidden)]
 pub use signals::without_signals;

@@ -4,12 +4,15 @@
 
 mod command;
 mod faces;
+#[path = "../mlx5/fork.rs"]
+mod fork;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use halyard_tests::{Output, Run, compile, halyard, linking, standin};
+use halyard_cuda::{Context, Gpu, HostMemory, Pool};
+use halyard_tests::{DEADLINE, Output, Run, again, compile, halyard, linking, role, standin};
 
 /// The flags that link a program to the stand-in.
 fn cuda_flags() -> [String; 3] {
@@ -196,6 +199,23 @@ fn failed_copy_fails_only_its_own_message() {
 fn lost_peer_ends_every_transfer() {
     run("", "lost_peer");
     run(TCP, "lost_peer");
+}
+
+#[test]
+fn forked_child_that_drops_bounce_buffers_or_pinned_memory_keeps_its_own() {
+    /// Pinned memory is unmapped later, by another thread.
+    struct Settle;
+    impl Drop for Settle {
+        fn drop(&mut self) {
+            assert!(halyard_cuda::settle(DEADLINE));
+        }
+    }
+    if role().is_none() {
+        return drop(again("alone").env("LD_LIBRARY_PATH", standin::cuda()).run().succeeded());
+    }
+    let context = Context::primary(Gpu::get(0).unwrap()).unwrap();
+    let (pinned, pool) = (HostMemory::new(context, 1 << 20), Pool::new(1 << 20, 1 << 16));
+    fork::assert_child_keeps_its_memory((pinned.unwrap(), pool.unwrap(), Settle));
 }
 
 #[test]

@@ -1,4 +1,7 @@
 /* Cases of sends and receives in the order of a stream. */
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "cases.h"
 
 static void copy_on(CUstream stream, char *to, const char *from, size_t length) {
@@ -35,6 +38,14 @@ static void streams(void) {
         }
     }
     CHECK(halyard_stream_finish(stream, 5 * MILLISECOND) == HALYARD_TIMED_OUT);
+
+    /* A child that closes the stream disturbs nothing. */
+    int status;
+    const pid_t child = fork();
+    if (child == 0)
+        alarm(30), _exit(halyard_stream_close(stream));
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+
     *go = 1;
     CU(cuStreamSynchronize(cuda_stream));
     OK(halyard_stream_finish(stream, HALYARD_FOREVER));

@@ -4,10 +4,9 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use halyard_hal::plugin::queues::{Gpu, LentGpu, Owner};
-use halyard_hal::{Error, MemoryKind, Result, Span, cpu};
+use halyard_hal::{MemoryKind, Pages, Result, Span, cpu};
 use halyard_rdma::Owned;
 use halyard_rdma::sys::ibv_access_flags;
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use zerocopy::IntoBytes;
 
 use crate::adapter::Adapter;
@@ -49,7 +48,7 @@ pub struct Buffer {
     address: u64,
     length: usize,
     loan: Option<Loan>,
-    host: Option<Arc<MmapRaw>>,
+    host: Option<Arc<Pages>>,
 }
 
 impl Buffer {
@@ -62,11 +61,7 @@ impl Buffer {
             return Ok(Self { address, length, loan: Some(loan), host: None });
         }
         let length = length.next_multiple_of(cpu::page_size());
-        let refused = |cause| Error::system(format_args!("map {length} bytes"), cause);
-        let map = MmapOptions::new().len(length).map_anon().map_err(refused)?;
-        let map = Arc::new(MmapRaw::from(map));
-        // After a fork, copy-on-write could leave the NIC with the child's pages.
-        map.advise(Advice::DontFork).map_err(refused)?;
+        let map = Arc::new(Pages::new(length)?);
         // SAFETY: they are the map's bytes.
         let loan = gpu.map(|gpu| unsafe { Loan::map(gpu, map.as_mut_ptr(), length, false, &map) });
         Ok(Self { address: map.as_ptr() as u64, length, loan: loan.transpose()?, host: Some(map) })

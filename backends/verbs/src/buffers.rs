@@ -1,13 +1,10 @@
 //! Registered buffers of one size, each of which holds a frame.
 
-use std::mem::ManuallyDrop;
-use std::process;
 use std::ptr::NonNull;
 
-use halyard_hal::{Error, MemoryKind, Result, Rights, Span, cpu};
+use halyard_hal::{MemoryKind, Pages, Result, Rights, Span, cpu};
 use halyard_rdma::sys::ibv_sge;
 use halyard_rdma::{Memory, Nic};
-use memmap2::{MmapOptions, MmapRaw};
 
 /// The longest payload of a frame.
 pub const MAX_PAYLOAD: usize = 8 << 10;
@@ -41,32 +38,6 @@ impl Buffer {
     }
 }
 
-/// A mapping that only the process which made it has.
-struct Pages {
-    map: ManuallyDrop<MmapRaw>,
-    process: u32,
-}
-
-impl Pages {
-    fn new(length: usize) -> Result<Self> {
-        let map = MmapOptions::new().len(length).map_anon();
-        let map = MmapRaw::from(map.map_err(|cause| Error::system("map buffers", cause))?);
-        // A fork would copy every pinned page at once, and the child has no use for them.
-        _ = map.advise(memmap2::Advice::DontFork);
-        Ok(Self { map: ManuallyDrop::new(map), process: process::id() })
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // A forked child may have memory of its own at these addresses.
-        if self.process == process::id() {
-            // SAFETY: this is its last use.
-            unsafe { ManuallyDrop::drop(&mut self.map) }
-        }
-    }
-}
-
 /// Buffers under one registration.
 pub struct Block {
     memory: Memory,
@@ -76,18 +47,17 @@ pub struct Block {
 impl Block {
     pub fn new(nic: &Nic, buffers: usize) -> Result<Self> {
         let pages = Pages::new(buffers * BUFFER_BYTES)?;
-        let span = Span::new(pages.map.as_ptr(), pages.map.len()).with_kind(MemoryKind::Host);
+        let span = Span::new(pages.as_ptr(), pages.len()).with_kind(MemoryKind::Host);
         // SAFETY: the registration is dropped before the pages.
         Ok(Self { memory: unsafe { nic.register(span, Rights::empty()) }?, pages })
     }
 
     #[inline]
     pub fn buffer(&self, index: usize) -> Buffer {
-        assert!(index < self.pages.map.len() / BUFFER_BYTES);
+        assert!(index < self.pages.len() / BUFFER_BYTES);
         // SAFETY: it lies within the mapping, which is not at null.
-        let start = unsafe {
-            NonNull::new_unchecked(self.pages.map.as_mut_ptr().add(index * BUFFER_BYTES))
-        };
+        let start =
+            unsafe { NonNull::new_unchecked(self.pages.as_mut_ptr().add(index * BUFFER_BYTES)) };
         Buffer { start, key: self.memory.local_key() }
     }
 }

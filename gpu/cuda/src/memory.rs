@@ -1,9 +1,7 @@
 //! Memory that Halyard allocates or pins. Dropping any of it only [`defer`]s the release.
 
-use std::ptr::NonNull;
-
-use halyard_hal::{Error, ErrorKind, Result};
-use nix::sys::mman::{self, MapFlags, ProtFlags};
+use halyard_hal::{Error, ErrorKind, Pages, Result};
+use memmap2::Advice;
 
 use crate::sys::{self, CUmemGenericAllocationHandle};
 use crate::{Context, Stream, cu, defer};
@@ -172,34 +170,14 @@ impl Drop for Pinned {
 /// It is not the driver's, so the CPU may go on using it if the program destroys the context.
 pub struct HostMemory(Pinned);
 
-struct Pages(usize, usize);
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        if let Some(address) = NonNull::new(self.0 as *mut _) {
-            // SAFETY: the mapping was ours.
-            _ = unsafe { mman::munmap(address, self.1) };
-        }
-    }
-}
-
 impl HostMemory {
     /// At least `length` bytes, on a page boundary.
     pub fn new(context: Context, length: usize) -> Result<Self> {
-        let size = std::num::NonZero::new(length).unwrap_or(std::num::NonZero::<usize>::MIN);
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: a new mapping disturbs nothing, and lasts as long as its `Pages`.
-        unsafe {
-            let address =
-                mman::mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE).map_err(|why| {
-                    Error::system(format_args!("allocate {length} bytes to pin"), why)
-                })?;
-            // After a fork, copy-on-write would leave the GPU with the child's pages.
-            _ = mman::madvise(address, size.get(), mman::MmapAdvise::MADV_DONTFORK);
-            _ = mman::madvise(address, size.get(), mman::MmapAdvise::MADV_HUGEPAGE);
-            let pages = Pages(address.as_ptr() as usize, size.get());
-            Pinned::new(context, address.as_ptr().cast(), size.get(), 0, pages).map(Self)
-        }
+        let length = length.max(1);
+        let pages = Pages::new(length)?;
+        _ = pages.advise(Advice::HugePage);
+        // SAFETY: the pages are their own owner.
+        unsafe { Pinned::new(context, pages.as_mut_ptr(), length, 0, pages) }.map(Self)
     }
 }
 

@@ -7,15 +7,15 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, OnceLock};
 
 use halyard_config::warn_once;
-use halyard_hal::{Descriptor, Error, ErrorKind, Result, Span};
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use halyard_hal::{Descriptor, Error, ErrorKind, Pages, Result, Span};
+use memmap2::MmapOptions;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 
 use crate::{Context, Pinned, shelf};
 
 /// A pool's memory, as its owner or a peer has mapped it.
 pub struct Buffers {
-    map: Arc<MmapRaw>,
+    map: Arc<Pages>,
     /// `None` if the driver refused, and then it copies through buffers of its own.
     pinned: OnceLock<Option<(Context, Pinned)>>,
 }
@@ -34,8 +34,7 @@ impl Buffers {
         }
         let map = MmapOptions::new().map_raw(file.as_raw_fd());
         let map = map.map_err(|cause| Error::system("map bounce buffers", cause))?;
-        _ = map.advise(Advice::DontFork);
-        Ok(Self { map: Arc::new(map), pinned: OnceLock::new() })
+        Ok(Self { map: Arc::new(Pages::of(map)), pinned: OnceLock::new() })
     }
 
     /// The `length` bytes at `offset`, if they are in it.

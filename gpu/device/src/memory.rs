@@ -5,7 +5,7 @@ use std::sync::Arc;
 use halyard::one_sided::{Domain, Key, Options, Region};
 use halyard::raw::{MemoryKind, Span};
 use halyard::{Error, ErrorKind, Peer, Result};
-use memmap2::{MmapOptions, MmapRaw};
+use halyard_hal::Pages;
 
 use crate::gpu::{Allocation, Gpu};
 
@@ -40,14 +40,11 @@ impl Extent {
 }
 
 /// Zeroed host memory that this rank's kernels and copy engines can use.
-pub struct Pinned(Shown<MmapRaw>);
+pub struct Pinned(Shown<Pages>);
 
 impl Pinned {
     pub fn new(gpu: Option<&Arc<Gpu>>, length: usize) -> Result<Self> {
-        let refused = |cause| Error::system(format_args!("map {length} bytes"), cause);
-        let map = MmapRaw::from(MmapOptions::new().len(length).map_anon().map_err(refused)?);
-        // After a fork, copy-on-write could leave the GPU with the child's pages.
-        map.advise(memmap2::Advice::DontFork).map_err(refused)?;
+        let map = Pages::new(length)?;
         Shown::new(gpu, Extent::in_host(map.as_mut_ptr(), length), map).map(Self)
     }
 

@@ -6,8 +6,7 @@ mod ring;
 mod transfers;
 
 use std::collections::HashMap;
-use std::mem::{self, MaybeUninit};
-use std::process;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use halyard_config::Settings;
@@ -33,7 +32,6 @@ pub struct Mlx5 {
     registered: HashMap<u64, Memory>,
     uar: Arc<Uar>,
     adapter: Arc<Adapter>,
-    process: u32,
 }
 
 impl Backend for Mlx5 {
@@ -45,17 +43,7 @@ impl Backend for Mlx5 {
         }
         let adapter = Adapter::open(Adapter::ports(settings)?.swap_remove(0), settings)?;
         let (uar, registered) = (Uar::new(&adapter, false)?, HashMap::new());
-        let (links, attached) = (Vec::new(), Vec::new());
-        Ok(Self { links, attached, next: 0, registered, uar, adapter, process: process::id() })
-    }
-}
-
-impl Drop for Mlx5 {
-    fn drop(&mut self) {
-        // A forked child lacks the links' memory, and may have its own at those addresses.
-        if self.process != process::id() {
-            mem::forget(mem::take(&mut self.links));
-        }
+        Ok(Self { links: Vec::new(), attached: Vec::new(), next: 0, registered, uar, adapter })
     }
 }
 

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
+use std::{mem, process};
 
 use halyard_cuda::Gates;
 use halyard_hal::lock::AnyLock;
@@ -30,12 +31,14 @@ const SLEEPS_PER_CHECK: u32 = 1024;
 /// While one is pending, no thread may make a CUDA call that both waits for the GPU and keeps others
 /// out of the driver, as `cudaFree` does. Dropping the queue waits up to `HALYARD_CLOSE_TIMEOUT`,
 /// and then cancels what is left. Cancelling a send that is already offered waits for its receiver.
+/// A forked child may only drop it.
 pub struct StreamQueue {
     shared: Arc<Shared>,
     /// The numbers of the last gate, and of the last that has a step.
     placed: u64,
     awaited: u64,
     close_timeout: Duration,
+    process: u32,
     thread: Option<(mpsc::Sender<Step>, JoinHandle<()>)>,
 }
 
@@ -86,7 +89,8 @@ impl StreamQueue {
                 worker.gates.open(gate);
             }
         })?;
-        Ok(Self { shared, placed, awaited: placed, close_timeout, thread: Some((steps, thread)) })
+        let (process, thread) = (process::id(), Some((steps, thread)));
+        Ok(Self { shared, placed, awaited: placed, close_timeout, process, thread })
     }
 
     /// Sends `span` as the stream's work so far leaves it. Later work may change it.
@@ -152,6 +156,10 @@ impl StreamQueue {
 
 impl Drop for StreamQueue {
     fn drop(&mut self) {
+        // A forked child has neither the thread nor the gates' memory.
+        if self.process != process::id() {
+            return mem::forget((self.thread.take(), self.shared.clone()));
+        }
         if let Err(error) = self.finish(self.close_timeout) {
             halyard_config::warn!("{error}");
         }
