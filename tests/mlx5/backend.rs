@@ -3,8 +3,9 @@
 use std::thread;
 use std::time::Instant;
 
+use halyard_config::Settings;
 use halyard_hal::plugin::Plugin;
-use halyard_hal::plugin::queues::Job;
+use halyard_hal::plugin::queues::{ExportedQueues, Job};
 use halyard_hal::{Endpoint, Header, Operation, Peer, Rights, Span, Transfer};
 use halyard_tests::conformance::{Fixture, Network};
 use halyard_tests::connectx::Fabric;
@@ -123,8 +124,8 @@ fn key_ends_with_its_region_even_under_a_transfer_of_the_owners() {
     assert_eq!(network.finished, [(1, false), (0, true)]);
 }
 
-#[test]
-fn cache_that_fills_the_memlock_limit_makes_way_for_a_new_peer() {
+/// Runs `test` with over 8 MiB pinned, of which 4 are idle in the cache.
+fn with_a_full_cache(test: impl FnOnce(&OnModel)) {
     if role().is_none() {
         return drop(again("confined").run().succeeded());
     }
@@ -137,10 +138,32 @@ fn cache_that_fills_the_memlock_limit_makes_way_for_a_new_peer() {
     // This leaves a second registration of it all in the cache.
     start_get(&mut network, 0, span.part(0, 64), span.part(64, 64), key);
     network.until("the get", |it| it.finished.pop() == Some((0, true)));
-    fixture.0.set("memlock", 8 << 20);
-    let mut newcomers = Network::new(&fixture, 1);
-    newcomers.send(0, 1, (Header { words: [1, 2], kind: 0 }, vec![3]));
-    newcomers.settle();
+    test(&fixture);
+}
+
+#[test]
+fn cache_that_fills_the_memlock_limit_makes_way_for_a_new_peer() {
+    with_a_full_cache(|fixture| {
+        fixture.0.set("memlock", 8 << 20);
+        let mut newcomers = Network::new(fixture, 1);
+        newcomers.send(0, 1, (Header { words: [1, 2], kind: 0 }, vec![3]));
+        newcomers.settle();
+    });
+}
+
+/// The queues of a rank that is alone.
+pub fn open_queues(settings: &Settings, contexts: usize, gpu: Option<usize>) -> ExportedQueues {
+    let job = Job { rank: 0, ranks: 1, contexts, counters: 0 };
+    halyard_select::open_queues("mlx5", settings, job, gpu, &|own| Ok(vec![own.into()])).unwrap()
+}
+
+#[test]
+fn cache_that_fills_the_memlock_limit_makes_way_for_kernels_queues() {
+    with_a_full_cache(|OnModel(model)| {
+        model.set("memlock", 10 << 20);
+        // They take over 2 MiB.
+        open_queues(&model.settings(), 32, None);
+    });
 }
 
 #[test]
@@ -165,11 +188,9 @@ fn doorbells_stay_mapped_until_the_gpu_has_let_go_of_them() {
         let (model, cuda) = (Model::take(), unsafe { Library::new("libcuda.so.1") }.unwrap());
         // SAFETY: `standin.h` declares it so.
         let run_kernel = unsafe { cuda.get::<extern "C" fn(bool)>(b"standin_run_kernel") }.unwrap();
-        let job = Job { rank: 0, ranks: 1, contexts: 2, counters: 0 };
-        let alone = |own: &[u8]| Ok(vec![own.into()]);
-        let queues = halyard_select::open_queues("mlx5", &model.settings(), job, Some(0), &alone);
+        let queues = open_queues(&model.settings(), 2, Some(0));
         run_kernel(true);
-        drop(queues.unwrap());
+        drop(queues);
         // A doorbell page for each queue, and their adapter's protection domain.
         assert_eq!(model.get("objects"), 3);
         run_kernel(false);

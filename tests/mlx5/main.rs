@@ -13,3 +13,4 @@ mod layouts;
 mod loaded;
 #[path = "../device/program.rs"]
 mod program;
+mod recovery;

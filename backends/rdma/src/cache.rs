@@ -287,7 +287,7 @@ impl Cache {
 
     /// Drops the idle entries if that could mend `error`, and otherwise returns it.
     fn make_way(&mut self, error: Error) -> Result<()> {
-        if error.kind() != ErrorKind::Limit {
+        if error.kind() != ErrorKind::Limit || !self.entries.values().any(Entry::is_idle) {
             return Err(error);
         }
         self.entries.retain(|_, entry| !entry.is_idle());

@@ -1,7 +1,7 @@
 //! All of a rank's queues: made, checked, and connected to those of the other ranks.
 
 use halyard_hal::{Error, ErrorKind, Result};
-use halyard_rdma::unsupported;
+use halyard_rdma::{unsupported, with_room_to_pin};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -33,7 +33,7 @@ impl Fleet {
         let mut this = Self { rails: Vec::new(), seats: plan.seats(), mode, checked: Vec::new() };
         for nic in 0..plan.adapters.len() {
             let seats = this.seats.iter().filter(|seat| seat.nic == nic);
-            let rail = Rail::new(plan, mode, nic, seats.clone().count())?;
+            let rail = with_room_to_pin(|| Rail::new(plan, mode, nic, seats.clone().count()))?;
             for seat in seats.filter(|seat| seat.rank.is_none_or(|rank| rank == plan.job.rank)) {
                 rail.connect(seat.pair, &rail.address().port, rail.bank.pairs[seat.pair].number)?;
             }

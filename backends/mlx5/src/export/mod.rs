@@ -9,7 +9,7 @@ mod ringer;
 mod survey;
 mod window;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use halyard_config::{Settings, info, warn, warn_once};
 use halyard_hal::plugin::queues::{AllGather, Finding, Job, LentGpu, Queues};
@@ -31,8 +31,8 @@ pub struct Export {
     windows: HashMap<usize, Window>,
     image: Image,
     plan: Plan,
-    /// The queues whose failure came before a recovery.
-    written_off: HashSet<usize>,
+    /// The queues that a recovery has left failed. It may have wiped their entries.
+    written_off: HashMap<usize, Syndrome>,
 }
 
 fn malformed(rank: usize) -> Error {
@@ -62,7 +62,7 @@ unsafe impl Queues for Export {
             }
             None => info!("kernels use {}", fleet.describe(&plan)),
         }
-        Ok(Self { fleet, windows: HashMap::new(), image, plan, written_off: HashSet::new() })
+        Ok(Self { fleet, windows: HashMap::new(), image, plan, written_off: HashMap::new() })
     }
 
     fn state(&self) -> [u64; 2] {
@@ -108,37 +108,42 @@ unsafe impl Queues for Export {
             Some(format!("an operation{peer} in context {context} had failed: {syndrome}"))
         };
         let mut seats =
-            self.fleet.seats.iter().enumerate().filter(|it| !self.written_off.contains(&it.0));
+            self.fleet.seats.iter().enumerate().filter(|it| !self.written_off.contains_key(&it.0));
         seats.find_map(|(_, seat)| describe(seat)).unwrap_or_default()
     }
 
     fn recover(&mut self) -> Result<bool> {
         let Self { fleet, image, plan, written_off, .. } = self;
-        let mut is_idle = true;
+        let (mut is_idle, mut refusal) = (true, None);
         image.mend(|index, queue| {
             // This closes the gap of a poster that gave up, and drops what was behind it.
             queue.reserved = queue.turn & TICKET;
             let seat = fleet.seats[index];
-            let entry = fleet.entry(&seat)?;
+            let entry = match written_off.remove(&index) {
+                Some(syndrome) => Entry::Failed(syndrome),
+                None => fleet.entry(&seat)?,
+            };
             let Entry::Failed(syndrome) = entry else {
                 is_idle &= has_drained(queue, &entry);
                 return Ok(false);
             };
-            if let Some(rank) = seat.rank {
-                // Only both ends together could connect it again, so it stays failed but idle.
-                (queue.turn, queue.completed) =
-                    (queue.reserved | UNLISTED, queue.reserved & POSITION);
-                written_off.insert(index);
-                if queue.failure == 0 {
-                    queue.failure = (rank as u64) << 32 | FAILED | u64::from(syndrome.0);
-                }
-            } else {
-                fleet.rails[seat.nic].revive(plan, seat.pair)?;
-                *queue = image.fresh_queue(plan, fleet, index);
+            // Only both ends together could connect an RC queue again.
+            if seat.rank.is_none() {
+                let Err(error) = fleet.rails[seat.nic].revive(plan, seat.pair) else {
+                    *queue = image.fresh_queue(plan, fleet, index);
+                    return Ok(true);
+                };
+                refusal.get_or_insert(error);
+            }
+            // It stays failed, but idle.
+            (queue.turn, queue.completed) = (queue.reserved | UNLISTED, queue.reserved & POSITION);
+            written_off.insert(index, syndrome);
+            if queue.failure == 0 {
+                queue.failure = (queue.rank as u64) << 32 | FAILED | u64::from(syndrome.0);
             }
             Ok(true)
         })?;
-        Ok(is_idle)
+        refusal.map_or(Ok(is_idle), Err)
     }
 
     fn examine(settings: &Settings, gpu: Option<LentGpu>, every_mode: bool) -> Vec<Finding> {

@@ -99,10 +99,11 @@ impl Rail {
 
     /// Makes a failed DC queue as good as new. That needs no help from any peer.
     pub fn revive(&mut self, plan: &Plan, pair: usize) -> Result<()> {
+        let route = self.bank.adapter.route(&self.address().port)?;
         // It would take the wiped record for news.
         self.ringer = None;
-        self.bank.renew(pair, &self.bank.adapter.route(&self.address().port)?, 0)?;
-        self.start_ringer(plan)
+        let renewed = self.bank.renew(pair, &route, 0);
+        renewed.and(self.start_ringer(plan))
     }
 
     /// How many segments a request to `peer` needs for its address vector.

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -32,7 +32,7 @@ impl Ringer {
         let stop = stopping.clone();
         let run = move || {
             let mut idle_since = Instant::now();
-            while !stop.load(Relaxed) {
+            while !stop.load(Acquire) {
                 if (0..SWEEPS_PER_YIELD).any(|_| sweep(&bank, &mut rung)) {
                     idle_since = Instant::now();
                 } else if let Some(overdue) = idle_since.elapsed().checked_sub(spin) {
@@ -41,6 +41,8 @@ impl Ringer {
                     thread::yield_now();
                 }
             }
+            // The next ringer takes all that is announced by now for rung.
+            sweep(&bank, &mut rung);
         };
         let thread =
             without_signals(|| thread::Builder::new().name("halyard-bell".into()).spawn(run))
@@ -63,7 +65,7 @@ fn sweep(bank: &Bank, rung: &mut [u16]) -> bool {
 
 impl Drop for Ringer {
     fn drop(&mut self) {
-        self.stopping.store(true, Relaxed);
+        self.stopping.store(true, Release);
         _ = self.thread.take().map(JoinHandle::join);
     }
 }
