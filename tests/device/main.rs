@@ -160,3 +160,28 @@ fn processes_that_share_a_gpu_without_mps_are_warned() {
 fn failed_allocation_names_the_drivers_call() {
     on_gpus(&[("STANDIN_FAIL", "cuMemAlloc_v2")]).failed_with("cuMemAlloc_v2 gave");
 }
+
+/// Two ranks in a case of `endings.c`.
+fn ending(case: &str) -> Command {
+    let program = compile(Command::new("cc"), "tests/device/endings.c", &library_flags());
+    let mut launcher = halyard();
+    launcher.args(["run", "-n", "2"]).arg(program).arg(case).env("HALYARD_DEVICE_ROUTES", "proxy");
+    launcher
+}
+
+#[test]
+fn forked_child_closes_at_once_and_aborts_nothing_of_its_parents() {
+    ending("forked_child").run().succeeded();
+}
+
+#[test]
+fn close_does_not_pass_for_another_ranks_barrier() {
+    ending("early_close").run().succeeded();
+}
+
+#[test]
+fn stopped_proxy_is_named_by_later_calls_and_outlasts_recovery() {
+    let mut command = ending("stopped_proxy");
+    command.env("LD_LIBRARY_PATH", standin::cuda()).env("STANDIN_FAIL", "cuStreamBatchMemOp_v2");
+    command.env("HALYARD_CLOSE_TIMEOUT", "1s").run().succeeded();
+}

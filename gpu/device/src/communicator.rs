@@ -13,6 +13,7 @@ use halyard_bootstrap::Job;
 use crate::gpu::Gpu;
 use crate::layout::{Fetches, Plan, Queue, State};
 use crate::memory::{self, Pinned};
+use crate::proxy::Proxy;
 use crate::windows::Windows;
 use crate::{Builder, Fault, Handle, Placement, Route, Status, Subject, Team, Window, proxy};
 
@@ -140,7 +141,7 @@ impl Communicator {
 
     /// The first call that failed in this rank's kernels. It does not wait for the GPU.
     pub fn fault(&self) -> Option<Fault> {
-        (self.fault_status().load(Acquire) != 0).then(|| {
+        (!self.is_inherited() && self.fault_status().load(Acquire) != 0).then(|| {
             // SAFETY: a kernel writes the status last, and then leaves the record alone.
             let mut fault = unsafe { self.parts.record.pointer().cast::<Fault>().read_volatile() };
             fault.rank = self.handle.rank as i32;
@@ -190,7 +191,7 @@ impl Communicator {
             // SAFETY: both are whole words.
             unsafe { memory::copy(self.parts.gpu.as_ref(), (&raw mut reserved).cast(), from, 8) }?;
             let is_proxy_idle =
-                self.parts.proxy.chores().run(move |proxy| proxy.recover(context, reserved))?;
+                self.parts.proxy.chores().run(move |proxy| proxy.recover(context, reserved))??;
             // The result of a fetch that was given up may still be on its way.
             if is_nic_idle && is_proxy_idle {
                 self.write(queue + offset_of!(Queue, fetches), &[0u8; size_of::<Fetches>()])?;
@@ -204,18 +205,20 @@ impl Communicator {
 
     /// Aborts waits, finishes what was posted, serves the other ranks until they close too, and
     /// frees every window. If that takes more than `HALYARD_CLOSE_TIMEOUT`, it says so and closes.
+    /// The others' collective calls fail from then on. In a forked child it does nothing.
     pub fn close(mut self) -> Result<()> {
         self.see_out()
     }
 
     fn see_out(&mut self) -> Result<()> {
-        if std::mem::replace(&mut self.closed, true) {
+        if std::mem::replace(&mut self.closed, true) || self.is_inherited() {
             return Ok(());
         }
         let (start, aborted) = (Instant::now(), self.abort());
         let left = || self.close_timeout.saturating_sub(start.elapsed());
         let drained = loop {
-            match self.parts.proxy.chores().run(|proxy| proxy.is_drained()) {
+            let ask = |proxy: &mut Proxy| proxy.check().map(|()| proxy.is_drained());
+            match self.parts.proxy.chores().run(ask).flatten() {
                 Ok(false) if left().is_zero() => {
                     let message = "closed with operations that HALYARD_CLOSE_TIMEOUT cut short";
                     break Err(Error::new(ErrorKind::TimedOut, message));
@@ -224,14 +227,24 @@ impl Communicator {
                 other => break other.map(drop),
             }
         };
-        let met =
-            self.with_windows(|windows| windows.neighbours.ranks.meet_survivors(Some(left())));
+        let met = self.with_windows(|windows| windows.neighbours.ranks.take_leave(left()));
         // No kernel may outlive the memory that it uses.
         let idle = self.parts.gpu.as_ref().map_or(Ok(()), |gpu| gpu.synchronize());
         aborted.and(drained).and(met).and(idle)
     }
 
+    /// A forked child has no proxy and no pinned memory, and may share the parent's windows.
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
+    fn refuse_child(&self) -> Result<()> {
+        let why = "a forked child can only close its parent's communicator";
+        if self.is_inherited() { Err(Error::new(ErrorKind::Invalid, why)) } else { Ok(()) }
+    }
+
     fn with_windows<T>(&self, call: impl FnOnce(&mut Windows) -> Result<T>) -> Result<T> {
+        self.refuse_child()?;
         let _current = self.parts.gpu.as_ref().map(|gpu| gpu.enter()).transpose()?;
         call(&mut self.parts.windows.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -246,6 +259,7 @@ impl Communicator {
     }
 
     fn write<T>(&self, offset: usize, value: &T) -> Result<()> {
+        self.refuse_child()?;
         let (to, from) = (self.in_home(offset), std::ptr::from_ref(value).cast());
         // SAFETY: callers name a field of window 0 that has this type's size.
         unsafe { memory::copy(self.parts.gpu.as_ref(), to, from, size_of::<T>()) }
@@ -254,7 +268,7 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if self.process != process::id() {
+        if self.is_inherited() {
             return;
         }
         if let Err(error) = self.see_out() {

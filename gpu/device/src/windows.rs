@@ -177,7 +177,7 @@ impl Windows {
         // for. So no rank, and there may be several in this process, runs one between the meetings.
         let gpu = self.neighbours.gpu.clone();
         let idle = gpu.as_ref().map_or(Ok(()), |gpu| gpu.synchronize());
-        self.neighbours.ranks.meet_survivors(None)?;
+        self.neighbours.ranks.meet_survivors()?;
         let withdrawn = idle.and_then(|()| self.withdraw(index));
         if withdrawn.is_ok() {
             self.entries[index] = None;
@@ -185,7 +185,7 @@ impl Windows {
         if gpu.is_some() {
             halyard_cuda::settle(self.neighbours.ranks.timeout);
         }
-        self.neighbours.ranks.meet_survivors(None).and(withdrawn)
+        self.neighbours.ranks.meet_survivors().and(withdrawn)
     }
 
     fn vacancy(&self, mut numbers: std::ops::Range<usize>, how: &str) -> Result<usize> {

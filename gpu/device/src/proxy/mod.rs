@@ -75,7 +75,9 @@ impl Thread {
         let ranks = peers.iter().copied().zip(0..).collect();
         let links = Links { engine, rank, peers, ranks, inboxes };
         let (queue, chores) = mpsc::channel();
-        let run = move || Proxy { links, mover: None, relay: None, stopping: false }.run(&chores);
+        let run = move || {
+            Proxy { links, mover: None, relay: None, failure: None, stopping: false }.run(&chores)
+        };
         let spawned =
             without_signals(|| thread::Builder::new().name("halyard-proxy".into()).spawn(run));
         let handle = spawned.map_err(|cause| Error::system("start the proxy thread", cause))?;
@@ -147,6 +149,8 @@ pub struct Proxy {
     links: Links,
     mover: Option<Mover>,
     relay: Option<Relay>,
+    /// Why it serves no more.
+    failure: Option<Error>,
     stopping: bool,
 }
 
@@ -199,19 +203,27 @@ impl Proxy {
         }
     }
 
+    /// Fails once the proxy has stopped.
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
     /// Whether all that kernels have posted is complete.
     pub fn is_drained(&self) -> bool {
         self.relay.as_ref().is_none_or(|relay| relay.origin.is_drained())
     }
 
-    /// See [`Origin::recover`].
-    pub fn recover(&mut self, context: usize, reserved: u64) -> bool {
-        self.relay.as_mut().is_none_or(|relay| relay.origin.recover(context, reserved))
+    /// See [`Origin::recover`]. The failure that a stopped proxy has left in the rings must stay.
+    pub fn recover(&mut self, context: usize, reserved: u64) -> Result<bool> {
+        self.check()?;
+        Ok(self.relay.as_mut().is_none_or(|relay| relay.origin.recover(context, reserved)))
     }
 
     fn run(mut self, chores: &mpsc::Receiver<Chore>) {
         if let Err(error) = self.serve(chores) {
-            halyard_config::error!("the proxy has stopped: {error}");
+            let error = Error::new(error.kind(), format_args!("the proxy has stopped: {error}"));
+            halyard_config::error!("{error}");
+            self.failure = Some(error);
             self.relay.iter().for_each(|relay| relay.origin.give_up());
             _ = self.links.engine.shut_down();
             self.links.inboxes.fill(None);
