@@ -89,6 +89,13 @@ static void bad_arguments_are_refused(void) {
     REFUSED(halyard_moe_sizes(SHAPE, 0, NULL, NULL), INVALID, "ranks is 0");
 }
 
+/* Otherwise this rank would divide its buffer as no other does. */
+static void refused_call_is_not_the_first(void) {
+    halyard_moe_dispatch_arguments narrow = dispatch;
+    narrow.shape = (halyard_moe_shape){1, HIDDEN, 1};
+    REFUSED(halyard_moe_dispatch(buffer, &narrow, NULL, NULL), INVALID, "the number of tokens is 3");
+}
+
 static void fault_sticks_until_cleared(void) {
     int rank = 0;
     ids[1][1] = EXPERTS;
@@ -105,6 +112,7 @@ static void fault_sticks_until_cleared(void) {
 int main(void) {
     halyard_device_options options = {.size = sizeof options, .gpu = HALYARD_DEVICE_CPU};
     OK(halyard_moe_open(&options, &SHAPE, 0, &buffer));
+    refused_call_is_not_the_first();
     results_are_where_the_header_says();
     bad_arguments_are_refused();
     fault_sticks_until_cleared();

@@ -118,7 +118,7 @@ impl Buffer {
     /// # Safety
     /// The stream is the GPU's.
     pub unsafe fn outputs(&mut self, shape: Shape, stream: Stream) -> Result<*mut c_void> {
-        let call = self.place(Operation::Combine, shape)?;
+        let call = self.place(Operation::Combine, shape, Ok)?;
         if self.lent.is_none() {
             // SAFETY: the caller's promise.
             unsafe { self.processor.launch(Kernel::Claim, &call, stream) }?;
@@ -242,8 +242,13 @@ impl Buffer {
         self.check()
     }
 
-    /// The part of a call that says where it happens.
-    fn place(&mut self, operation: Operation, shape: Shape) -> Result<Call> {
+    /// Says where a call happens, and has `fill` add the rest. A refused call changes nothing.
+    fn place(
+        &mut self,
+        operation: Operation,
+        shape: Shape,
+        fill: impl FnOnce(Call) -> Result<Call>,
+    ) -> Result<Call> {
         self.check()?;
         shape.check(self.ranks())?;
         let free = self.in_flight[operation as usize].iter().position(Option::is_none);
@@ -254,8 +259,9 @@ impl Buffer {
             Error::new(ErrorKind::Limit, message)
         })?;
         let regions = Regions::divide(self.regions, self.blank.window.size(), shape, self.ranks())?;
+        let call = fill(self.blank.placed(operation, bank, shape, self.ranks(), regions))?;
         self.regions = Some(regions);
-        Ok(self.blank.placed(operation, bank, shape, self.ranks(), regions))
+        Ok(call)
     }
 
     fn hold(&mut self, call: Call) -> Pending {
@@ -266,13 +272,15 @@ impl Buffer {
     }
 
     unsafe fn send_tokens(&mut self, given: &Dispatch, halves: u32, on: Stream) -> Result<Call> {
-        let call = Call { halves, ..given.fill(self.place(Operation::Dispatch, given.shape)?)? };
+        let call =
+            Call { halves, ..self.place(Operation::Dispatch, given.shape, |it| given.fill(it))? };
         // SAFETY: the caller's promise.
         unsafe { self.exchange(&call, on) }.map(|()| call)
     }
 
     unsafe fn send_outputs(&mut self, given: &Combine, halves: u32, on: Stream) -> Result<Call> {
-        let call = Call { halves, ..given.fill(self.place(Operation::Combine, given.shape)?)? };
+        let call =
+            Call { halves, ..self.place(Operation::Combine, given.shape, |it| given.fill(it))? };
         self.lent = None;
         // SAFETY: the caller's promise.
         unsafe {
