@@ -41,12 +41,14 @@ fn install_prefix() -> Option<PathBuf> {
         let found = libc::dladdr(install_prefix as *const _, &mut object) != 0;
         (found && !object.dli_fname.is_null()).then(|| CStr::from_ptr(object.dli_fname))
     };
-    // For the program itself, `dladdr` gives whatever it was called by. A relative name is from
-    // a directory that the program may have left.
-    let library = name.map(|name| Path::new(OsStr::from_bytes(name.to_bytes())));
-    let library =
-        library.filter(|path| path.is_absolute() && path.to_string_lossy().contains(".so"));
-    let file = library.map_or_else(mapped_file, |path| fs::canonicalize(path).ok())?;
+    let file = match name.map(|name| Path::new(OsStr::from_bytes(name.to_bytes()))) {
+        Some(library) if library.to_string_lossy().contains(".so") => {
+            // A relative name is from a directory that the program may have left.
+            if library.is_absolute() { fs::canonicalize(library).ok() } else { mapped_file() }
+        }
+        // For the program itself, `dladdr` gives whatever it was called by.
+        _ => env::current_exe().ok(),
+    }?;
     let folder = file.ancestors().find(|path| path.ends_with("bin") || path.ends_with("lib"))?;
     folder.parent().map(Path::to_owned)
 }

@@ -47,6 +47,7 @@ impl ExportedQueues {
     ///
     /// # Safety
     /// As for [`ExportedQueues::open`].
+    #[doc(hidden)]
     pub unsafe fn check(table: *const QueueTable) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { checked(table, QueueTable::VERSION) }.map(drop)
