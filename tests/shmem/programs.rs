@@ -143,7 +143,9 @@ fn the_standards_variables_are_obeyed() {
     };
     assert_eq!(said("SHMEM_VERSION", "1", "").matches("OpenSHMEM 1.5").count(), 1);
     assert!(said("SMA_INFO", "", "").contains("SHMEM_SYMMETRIC_SIZE"));
-    assert!(said("SHMEM_DEBUG", "1", "").contains("PE 1 of 2"));
+    // The level holds from the endpoint's opening on.
+    let log = said("SHMEM_DEBUG", "1", "");
+    assert!(log.contains("mlx5 is unusable") && log.contains("PE 1 of 2"), "{log}");
     assert!(
         said("SHMEM_SYMMETRIC_SIZE", "1.5m", "full heap").contains("raise SHMEM_SYMMETRIC_SIZE")
     );
