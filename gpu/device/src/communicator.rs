@@ -205,7 +205,7 @@ impl Communicator {
 
     /// Aborts waits, finishes what was posted, serves the other ranks until they close too, and
     /// frees every window. If that takes more than `HALYARD_CLOSE_TIMEOUT`, it says so and closes.
-    /// The others' collective calls fail from then on. In a forked child it does nothing.
+    /// From then on the others' barriers and allocations fail. In a forked child it does nothing.
     pub fn close(mut self) -> Result<()> {
         self.see_out()
     }

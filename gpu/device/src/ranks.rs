@@ -76,7 +76,7 @@ impl Ranks {
         self.meet(self.next_round(), self.timeout)
     }
 
-    /// Fails the others' collective calls from now on, and waits until each is closing too or lost.
+    /// Fails the others' all-gathers from now on, and waits until each is closing too or lost.
     pub fn take_leave(&self, timeout: Duration) -> Result<()> {
         self.meet(CLOSING, timeout)
     }

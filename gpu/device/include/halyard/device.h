@@ -48,8 +48,8 @@ halyard_status halyard_device_open(const halyard_device_options *options,
                                    halyard_communicator *communicator);
 
 /* Aborts waits, finishes what was posted, serves the other ranks until they close too or
- * HALYARD_CLOSE_TIMEOUT passes, and frees every window. The others' collective calls fail from then
- * on. A forked child may close its parent's communicator, which does nothing, but not use it. */
+ * HALYARD_CLOSE_TIMEOUT passes, and frees every window. From then on the others' barriers and
+ * allocations fail. A forked child may only close its parent's communicator, which does nothing. */
 halyard_status halyard_device_close(halyard_communicator communicator);
 
 /* What kernels take. It stays valid until the communicator closes. */
